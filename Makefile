@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RANKS ?= 2
+# horovodrun starts `python` from the PATH.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+NATIVE := $(wildcard dynamic_embedding/native/*/*.cc dynamic_embedding/native/*/*.h)
+CXX_FILES := $(NATIVE) $(wildcard tests/*/*/*.cc)
+
+.PHONY: setup demo test lint format bench
+
+setup: .venv/ops.stamp .venv/horovod.stamp
+
+.venv/packages.stamp: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "setuptools>=77" wheel "tensorflow>=2.22,<2.23"
+	$(BIN)/pip install --quiet --no-build-isolation --editable ".[dev]"
+	touch $@ .venv/ops.stamp
+
+.venv/ops.stamp: setup.py $(NATIVE) | .venv/packages.stamp
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
+.venv/horovod.stamp: .venv/packages.stamp dynamic_embedding/install_horovod.py | .venv/ops.stamp
+	$(BIN)/dynamic-embedding install-horovod
+	touch $@
+
+demo: setup
+	horovodrun --gloo -np $(RANKS) python demo/ratings.py $(ARGS)
+	python demo/serve_ratings.py $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: setup
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+.venv-peer/ready:
+	benchmarks/install-peer .venv-peer
+
+bench: setup .venv-peer/ready
+	$(BIN)/python -m benchmarks --peer .venv-peer $(ARGS)

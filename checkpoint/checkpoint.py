@@ -1,0 +1,143 @@
+"""`tf.train.Checkpoint`'s calls, with tables."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from dynamic_embedding import job, roll_call
+from dynamic_embedding.checkpoint import files, folders, objects, restoring, saving
+from dynamic_embedding.checkpoint.manifest import Manifest
+from dynamic_embedding.checkpoint.state import State
+from dynamic_embedding.checkpoint.stock_manager import StockManagerShim, run_callbacks
+
+Path = str | os.PathLike[str]
+
+
+class RestoreStatus:
+    """What `restore` returns. A restore is complete when it returns, so little is left to check."""
+
+    def __init__(self, unused: list[str] | None) -> None:
+        self._unused = unused
+
+    def assert_consumed(self) -> "RestoreStatus":
+        """Raises if the checkpoint holds something that was not restored."""
+        if self.assert_existing_objects_matched()._unused:
+            raise AssertionError(f"The checkpoint also holds {', '.join(self._unused or [])}.")
+        return self
+
+    def assert_existing_objects_matched(self) -> "RestoreStatus":
+        if self._unused is None:
+            raise AssertionError("No checkpoint was given, so nothing was restored.")
+        return self
+
+    def assert_nontrivial_match(self) -> "RestoreStatus":
+        return self.assert_existing_objects_matched()
+
+    def expect_partial(self) -> "RestoreStatus":
+        return self
+
+
+class Checkpoint(StockManagerShim):
+    """Saves and restores models with their tables, optimizers, and anything TensorFlow can track.
+
+    Every rank makes every call, with the same path. A checkpoint is a folder, and restores on any
+    number of ranks. A compiled model brings its optimizer along.
+
+    Args:
+        root: An object, usually the model, to save under the name "root".
+        **objects: Objects by name. They are also attributes of the checkpoint.
+    """
+
+    save_counter: tf.Variable
+    _objects: dict[str, Any]
+    _last: Manifest | None  # Of the newest save or restore.
+
+    def __init__(self, root: Any = None, **objects: Any) -> None:
+        with tf.init_scope():
+            counter = tf.Variable(0, dtype=tf.int64, trainable=False, name="save_counter")
+        vars(self).update(save_counter=counter, _objects={}, _last=None)
+        for name, value in {"root": root, **objects}.items():
+            if value is not None or name != "root":
+                setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+            return
+        if name in vars(self) or hasattr(type(self), name):
+            raise ValueError(f"'{name}' is taken by Checkpoint itself. Choose another name.")
+        objects.check_trackable(State({name: value}).others)
+        self._objects[name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["_objects"][name]
+        except KeyError:
+            raise AttributeError(f"The checkpoint has no object '{name}'.") from None
+
+    def save(self, file_prefix: Path, options: Any = None) -> str:
+        """Counts a save, writes `<file_prefix>-<count>` and returns that path."""
+        prefix, group = files.normalize(file_prefix), job.world()
+        count = int(self.save_counter) + 1
+        path = f"{prefix}-{count}"
+        roll_call.on_first_rank(group, saving.PURPOSE, lambda: folders.tidy_numbered(prefix))
+        self._save_as(path, count)
+        roll_call.on_first_rank(group, saving.PURPOSE, lambda: folders.record_latest([path]))
+        run_callbacks(options, path)
+        return path
+
+    def write(self, file_prefix: Path, options: Any = None) -> str:
+        """Writes the folder `file_prefix`, and returns its path. One that is there is replaced."""
+        path = files.normalize(file_prefix)
+        self._save_as(path)
+        run_callbacks(options, path)
+        return path
+
+    def restore(
+        self,
+        save_path: Path | None,
+        options: Any = None,
+        *,
+        tables: Iterable[str] | Mapping[str, str] | None = None,
+        dense: bool = True,
+        optimizer_state: bool = True,
+    ) -> RestoreStatus:
+        """Gives the objects exactly what was saved, or raises on every rank and changes nothing.
+
+        Args:
+            save_path: A checkpoint's folder. With None, the ranks only align their weights.
+            options: A `tf.train.CheckpointOptions`; none of its settings affects a restore here.
+            tables: For a warm start: the names of the tables to restore, or a dict from the
+                model's names to the checkpoint's. Other tables stay as they are.
+            dense: False restores nothing but tables.
+            optimizer_state: False leaves the optimizer as it is, and gives rows fresh state.
+        """
+        choice = restoring.Choice(tables, dense, optimizer_state)
+        status = self._load(save_path, choice)
+        if save_path is not None and self._last is not None and choice == restoring.Choice():
+            self.save_counter.assign(self._last.save_counter)
+        return status
+
+    def read(self, save_path: Path | None, options: Any = None) -> RestoreStatus:
+        """Restores as `restore` does, but leaves `save_counter` alone."""
+        return self._load(save_path, restoring.Choice())
+
+    def _state(self) -> State:
+        return State(self._objects)
+
+    def _load(self, path: Path | None, choice: restoring.Choice) -> RestoreStatus:
+        state, group = self._state(), job.world()
+        if path is None:
+            state.align(group)
+            return RestoreStatus(None)
+        self._last, unused = restoring.restore(group, files.normalize(path), state, choice)
+        if not choice.dense:
+            state.align(group)
+        return RestoreStatus(unused)
+
+    def _save_as(self, path: str, count: int | None = None, **details: Any) -> None:
+        count = int(self.save_counter) if count is None else count
+        self._last = saving.save(job.world(), path, self._state(), saving.Details(count, **details))
+        self.save_counter.assign(count)

@@ -1,0 +1,177 @@
+"""File operations for local paths and for whatever `tf.io.gfile` reaches. All raise OSError.
+
+Local files bypass gfile, which copies every buffer and cannot flush one to the disk.
+"""
+
+import contextlib
+import ctypes
+import errno
+import functools
+import os
+import posixpath
+import shutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+join = posixpath.join
+_gfile = tf.io.gfile
+
+
+def normalize(path: str | os.PathLike[str]) -> str:
+    text = os.fsdecode(path).removeprefix("file://")
+    if not text:
+        raise ValueError("The path is empty.")
+    return posixpath.normpath(text) if is_local(text) else text.rstrip("/")
+
+
+def is_local(path: str) -> bool:
+    return "://" not in path
+
+
+def parent(path: str) -> str:
+    return posixpath.dirname(path) or "."
+
+
+def name(path: str) -> str:
+    return posixpath.basename(path)
+
+
+@contextlib.contextmanager
+def _about(path: str) -> Iterator[None]:
+    """Makes any failure an OSError that names `path`."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        code = errno.ENOENT if isinstance(error, tf.errors.NotFoundError) else errno.EIO
+        raise OSError(code, error.message, path) from error
+    except OSError as error:
+        error.filename = error.filename or path
+        raise
+
+
+def _call(local: Callable, remote: Callable, path: str, *arguments: Any) -> Any:
+    with _about(path):
+        return (local if is_local(path) else remote)(path, *arguments)
+
+
+def exists(path: str) -> bool:
+    return _call(os.path.exists, _gfile.exists, path)
+
+
+def is_folder(path: str) -> bool:
+    return _call(os.path.isdir, _gfile.isdir, path)
+
+
+def size(path: str) -> int:
+    return _call(os.path.getsize, lambda p: _gfile.stat(p).length, path)
+
+
+def list_folder(path: str) -> list[str]:
+    """Returns the names in a folder, or none if there is no such folder."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(entry.rstrip("/") for entry in _call(os.listdir, _gfile.listdir, path))
+    return []
+
+
+def make_folder(path: str) -> None:
+    _call(functools.partial(os.makedirs, exist_ok=True), _gfile.makedirs, path)
+
+
+def remove(path: str) -> None:
+    """Removes a file or a folder, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if is_folder(path) and not os.path.islink(path):
+            _call(shutil.rmtree, _gfile.rmtree, path)
+        else:
+            _call(os.remove, _gfile.remove, path)
+
+
+def rename(source: str, target: str) -> None:
+    _call(os.replace, functools.partial(_gfile.rename, overwrite=True), source, target)
+    sync(parent(target))
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swaps two folders in one atomic step, where the system can. Returns whether it did."""
+    rename_at = getattr(ctypes.CDLL(None), "renameat2", None) if is_local(first) else None
+    here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
+    if rename_at is None or rename_at(here, os.fsencode(first), here, os.fsencode(second), swap):
+        return False
+    sync(parent(second))
+    return True
+
+
+def copy(source: str, target: str) -> None:
+    if not is_folder(source):
+        _call(shutil.copy2, _gfile.copy, source, target)
+        return
+    make_folder(target)
+    for entry in list_folder(source):
+        copy(join(source, entry), join(target, entry))
+
+
+def sync(path: str) -> None:
+    """Waits until a local file, or a folder's list of names, is on the disk."""
+    if not is_local(path):
+        return
+    with _about(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network file systems cannot flush a folder.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def sync_tree(path: str) -> None:
+    for entry in list_folder(path) if is_local(path) else []:
+        sync_tree(join(path, entry))
+    sync(path)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[Callable[[Any], object]]:
+    """Yields a function that appends a buffer. On leaving, the file is on the disk."""
+    with _about(path):
+        if not is_local(path):
+            with _gfile.GFile(path, "wb") as remote:
+                remote.write(b"")
+                yield lambda data: remote.write(bytes(data))
+            return
+        with open(path, "wb") as file:
+
+            def write(data: Any) -> None:
+                with _about(path):
+                    file.write(data)
+
+            yield write
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[Callable[[int], bytes]]:
+    """Yields a function that returns the next so many bytes, or the rest for -1."""
+    with _about(path), _call(open, _gfile.GFile, path, "rb") as file:
+        yield file.read
+
+
+def read(path: str) -> bytes:
+    with reading(path) as read_next:
+        return read_next(-1)
+
+
+def write(path: str, data: bytes) -> None:
+    with writing(path) as append:
+        append(data)
+
+
+def replace(path: str, data: bytes) -> None:
+    """Writes a small file so that a crash leaves the old one or the new one."""
+    write(f"{path}.tmp", data)
+    rename(f"{path}.tmp", path)

@@ -1,0 +1,94 @@
+"""The options of tables and of the features that read them."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import keras
+import numpy as np
+
+COMBINERS = ("sum", "mean", "sqrtn", None)
+
+
+@dataclasses.dataclass(frozen=True)
+class TableConfig:
+    """The options of one table.
+
+    Attributes:
+        embedding_size: Floats in a row.
+        key_dtype: `"int64"`, which takes ids of every integer type, or `"string"`.
+        initializer: A Keras initializer, its name, or a constant. Defaults to `RandomNormal()`.
+        default_value: What a key with no row reads outside training: one number, or a whole row.
+            Defaults to the initializer's mean.
+    """
+
+    embedding_size: int
+    _: dataclasses.KW_ONLY
+    key_dtype: Any = "int64"
+    initializer: Any = None
+    default_value: Any = None
+
+    def __post_init__(self) -> None:
+        size = self.embedding_size
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1:
+            raise ValueError(f"embedding_size must be a positive integer, not {size!r}.")
+        default = self.default_value
+        normalized = {
+            "embedding_size": int(size),
+            "key_dtype": _key_dtype(self.key_dtype),
+            "initializer": _initializer(self.initializer),
+            "default_value": None if default is None else np.asarray(default).tolist(),
+        }
+        for name, value in normalized.items():
+            object.__setattr__(self, name, value)
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the arguments that make this config again, as JSON can hold them."""
+        return {**vars(self), "initializer": keras.initializers.serialize(self.initializer)}
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureConfig:
+    """How one input of an `EmbeddingCollection` reads its table.
+
+    Attributes:
+        table: The table's name.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis of the ids into one row;
+            `None` keeps a row for each id.
+        padding_id: An id that means "nothing here". It reads zeros, is masked, counts in no bag
+            and never gets a row.
+    """
+
+    table: str
+    _: dataclasses.KW_ONLY
+    combiner: str | None = None
+    padding_id: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if self.combiner not in COMBINERS:
+            raise ValueError(f"combiner must be one of {COMBINERS}, not {self.combiner!r}.")
+        if isinstance(self.padding_id, np.integer):
+            object.__setattr__(self, "padding_id", int(self.padding_id))
+
+
+def _key_dtype(given: Any) -> str:
+    name = getattr(given, "name", None) or getattr(given, "__name__", given)
+    if name in ("string", "str"):
+        return "string"
+    if isinstance(name, str) and name.removeprefix("u") in (
+        "int",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+    ):
+        return "int64"
+    raise ValueError(f"key_dtype must be an integer type or 'string', not {given!r}.")
+
+
+def _initializer(given: Any) -> Any:
+    if given is None:
+        return keras.initializers.RandomNormal()
+    if isinstance(given, numbers.Real):
+        return keras.initializers.Constant(float(given))
+    return keras.initializers.get(given)

@@ -1,0 +1,5 @@
+"""`de.data`: input pipelines on several ranks."""
+
+from dynamic_embedding.alignment import align
+
+__all__ = ["align"]

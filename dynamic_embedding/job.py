@@ -1,0 +1,170 @@
+"""The ranks of the job and their collectives. No other module imports Horovod."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from dynamic_embedding.errors import JobError
+
+DEFAULT_TIMEOUT = 1800.0
+# What horovodrun, Open MPI and MPICH tell a process about the size of its job.
+_SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+# Horovod gives this name to every eager all-to-all.
+ROLL_CALL = "HorovodAlltoall"
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Ranks that work together. A process on its own is a group of one, and needs no Horovod.
+
+    In a graph, collectives pair up by `name` alone. `purpose` is for error messages.
+    """
+
+    rank: int = 0
+    size: int = 1
+    timeout: float = DEFAULT_TIMEOUT
+    horovod: Any = None
+
+    def all_to_all(
+        self, data: tf.Tensor, sizes: tf.Tensor, name: str, purpose: str
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Sends `sizes[r]` entries of `data` to rank r. Returns what arrived, and its sizes."""
+        if self.size == 1:
+            return data, sizes
+        with self._waiting(purpose):
+            return self.horovod.alltoall(data, sizes, name=_op_name(name), ignore_name_scope=True)
+
+    def sum(self, tensor: tf.Tensor, name: str, purpose: str) -> tf.Tensor:
+        if self.size == 1:
+            return tensor
+        with self._waiting(purpose):
+            return self.horovod.allreduce(
+                tensor, op=self.horovod.Sum, name=_op_name(name), ignore_name_scope=True
+            )
+
+    def concatenate(self, tensor: tf.Tensor, name: str, purpose: str) -> tf.Tensor:
+        if self.size == 1:
+            return tensor
+        with self._waiting(purpose):
+            return self.horovod.allgather(tensor, name=_op_name(name), ignore_name_scope=True)
+
+    def broadcast(self, tensor: tf.Tensor, purpose: str) -> tf.Tensor:
+        """Returns rank 0's tensor. Eager only."""
+        if self.size == 1:
+            return tensor
+        with self._waiting(purpose):
+            return self.horovod.broadcast(tensor, 0)
+
+    def is_running(self) -> bool:
+        return self.horovod is not None and bool(self.horovod.is_initialized())
+
+    def leave(self) -> None:
+        """Ends communication, so that collectives under way fail at once on every rank."""
+        if self.is_running():
+            self.horovod.shutdown()
+
+    @contextlib.contextmanager
+    def _waiting(self, purpose: str) -> Iterator[None]:
+        if not tf.executing_eagerly():
+            # An error inside a graph cannot be caught and reworded, but it quotes the op's scope.
+            with tf.name_scope(_op_name(f"waiting for all ranks to {purpose}")):
+                yield
+            return
+        try:
+            yield
+        except (tf.errors.UnknownError, tf.errors.AbortedError) as error:
+            raise JobError(
+                f"Rank {self.rank} was waiting for all ranks to {purpose}, but one has ended or "
+                f"did not arrive within {self.timeout:g} seconds (see de.init)."
+            ) from error
+
+
+def _op_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", text)
+
+
+ALONE = Group()
+_lock = threading.Lock()
+_world: Group | None = None
+
+
+def world() -> Group:
+    """Returns all ranks of the job, which it joins on first use."""
+    if _world is None:
+        init()
+    return _world or ALONE
+
+
+def init(*, timeout: float | None = None) -> None:
+    """Joins the job. It is needed only to change a default, before any other use of the library.
+
+    Args:
+        timeout: Seconds that ranks wait for one another before the job ends. Defaults to 1,800.
+    """
+    global _world
+    if timeout is not None and not 1 <= timeout < 2**31:
+        raise ValueError(f"timeout must be a number of seconds, at least 1, not {timeout!r}.")
+    with _lock:
+        if _world is None:
+            _world = _join(timeout)
+        elif timeout is not None and timeout != _world.timeout:
+            raise JobError(
+                "de.init(timeout=...) came too late: the job has started. "
+                "Call it before any other use of the library."
+            )
+
+
+def rank() -> int:
+    """Returns this process's number in the job, from 0."""
+    return world().rank
+
+
+def size() -> int:
+    """Returns the number of processes in the job."""
+    return world().size
+
+
+def _join(timeout: float | None) -> Group:
+    launched = next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
+    started = getattr(sys.modules.get("horovod.tensorflow"), "is_initialized", lambda: False)()
+    if launched == 1 and not started:
+        return Group(timeout=timeout or DEFAULT_TIMEOUT)
+    if started and timeout is not None:
+        raise JobError("de.init(timeout=...) must come before hvd.init().")
+    try:
+        import horovod.tensorflow as horovod
+    except Exception as error:
+        raise JobError(
+            f"This process is one of {launched} ranks, but Horovod does not load ({error}). "
+            "Each rank would train a model of its own. Run: dynamic-embedding install-horovod"
+        ) from error
+    limit = _set_limits(timeout)
+    horovod.init()
+    if horovod.size() < launched:
+        raise JobError(
+            f"The launcher started {launched} ranks, but Horovod sees {horovod.size()}. With "
+            "MPI, run `dynamic-embedding install-horovod --force` once MPI is installed."
+        )
+    return Group(horovod.rank(), horovod.size(), limit, horovod)
+
+
+def _set_limits(timeout: float | None) -> float:
+    """Tells Horovod how long to wait, where neither `timeout` nor its own variables do."""
+    limit = timeout or float(os.environ.get("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0))
+    limit = limit or DEFAULT_TIMEOUT
+    settings = {
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": limit,
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": max(1, min(60, limit / 4)),
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": limit,
+    }
+    for name, seconds in settings.items():
+        if timeout is not None or name not in os.environ:
+            os.environ[name] = str(round(seconds))
+    return limit

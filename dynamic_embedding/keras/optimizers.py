@@ -1,0 +1,5 @@
+"""`de.keras.optimizers`."""
+
+from dynamic_embedding.row_wise_adagrad import RowWiseAdagrad
+
+__all__ = ["RowWiseAdagrad"]

@@ -1,0 +1,34 @@
+"""From a user's ids to 64-bit keys, in stock ops only, so that an export does the same."""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+def check_dtype(dtype: Any, key_dtype: str, subject: str) -> None:
+    """Raises unless ids of `dtype` suit a table of `key_dtype`. `subject` begins the message."""
+    dtype = tf.as_dtype(dtype)
+    if dtype == tf.string if key_dtype == "string" else dtype.is_integer:
+        return
+    if dtype.is_floating and key_dtype != "string":
+        raise ValueError(
+            f"{subject} got {dtype.name} ids, which cannot hold large ids exactly. Pass integers, "
+            'and begin the model, a Sequential one too, with keras.Input(..., dtype="int64").'
+        )
+    raise ValueError(
+        f"{subject} got {dtype.name} ids, but its key_dtype is '{key_dtype}'. Give the ids, the "
+        "keras.Input and key_dtype the same kind of type: integer or string."
+    )
+
+
+def to_keys(ids: Any, key_dtype: str, subject: str) -> tf.Tensor:
+    """Returns int64 keys in the shape of `ids`."""
+    ids = tf.convert_to_tensor(ids, dtype_hint=tf.as_dtype(key_dtype))
+    check_dtype(ids.dtype, key_dtype, subject)
+    if ids.dtype == tf.string:
+        # Saved tables depend on this hash, which TensorFlow promises never to change.
+        fingerprints = tf.fingerprint(tf.reshape(ids, [-1]), method="farmhash64")
+        return tf.ensure_shape(
+            tf.reshape(tf.bitcast(fingerprints, tf.int64), tf.shape(ids)), ids.shape
+        )
+    return tf.bitcast(ids, tf.int64) if ids.dtype == tf.uint64 else tf.cast(ids, tf.int64)

@@ -1,0 +1,229 @@
+// Fused row updates. A rule is a function of one row's gradient, weights and state;
+// optimizer_rules.py lists the same settings and state columns in the same order.
+#include "update.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu.h"
+#include "table.h"
+
+namespace de {
+namespace {
+
+using In = const float* __restrict;
+using Out = float* __restrict;
+constexpr size_t kMaxState = 3;
+
+struct Sgd {
+  static constexpr size_t kSettings = 2;
+  explicit Sgd(const Update& u)
+      : rate(u.learning_rate), momentum(u.settings[0]), nesterov(u.settings[1]) {}
+  std::vector<size_t> State(size_t dim) const { return std::vector<size_t>(momentum != 0, dim); }
+
+  void operator()(size_t dim, In g, Out w, Out m, Out, Out) const {
+    if (momentum == 0) {
+      for (size_t i = 0; i < dim; ++i) w[i] -= g[i] * rate;
+      return;
+    }
+    for (size_t i = 0; i < dim; ++i) {
+      m[i] = m[i] * momentum - g[i] * rate;
+      w[i] += nesterov ? m[i] * momentum - g[i] * rate : m[i];
+    }
+  }
+  float rate, momentum;
+  bool nesterov;
+};
+
+struct Adagrad {
+  static constexpr size_t kSettings = 1;
+  explicit Adagrad(const Update& u) : rate(u.learning_rate), epsilon(u.settings[0]) {}
+  std::vector<size_t> State(size_t dim) const { return {dim}; }
+
+  void operator()(size_t dim, In g, Out w, Out sum, Out, Out) const {
+    for (size_t i = 0; i < dim; ++i) {
+      sum[i] += g[i] * g[i];
+      w[i] -= rate * g[i] / std::sqrt(sum[i] + epsilon);
+    }
+  }
+  float rate, epsilon;
+};
+
+struct RowWiseAdagrad : Adagrad {
+  using Adagrad::Adagrad;
+  std::vector<size_t> State(size_t) const { return {1}; }
+
+  void operator()(size_t dim, In g, Out w, Out sum, Out, Out) const {
+    float squares = 0;
+    for (size_t i = 0; i < dim; ++i) squares += g[i] * g[i];
+    *sum += squares / dim;
+    AddRow(w, g, -rate / std::sqrt(*sum + epsilon), dim);
+  }
+};
+
+struct RmsProp {
+  static constexpr size_t kSettings = 5;
+  explicit RmsProp(const Update& u)
+      : rate(u.learning_rate),
+        rho(u.settings[0]),
+        one_minus_rho(u.settings[1]),
+        epsilon(u.settings[2]),
+        momentum(u.settings[3]),
+        centered(u.settings[4]) {}
+  std::vector<size_t> State(size_t dim) const {
+    return std::vector<size_t>(1 + (momentum > 0) + centered, dim);
+  }
+
+  void operator()(size_t dim, In g, Out w, Out velocity, Out second, Out third) const {
+    const auto run = [&](auto moves, auto centers, float* mean) {
+      for (size_t i = 0; i < dim; ++i) {
+        float variance = velocity[i] = rho * velocity[i] + one_minus_rho * (g[i] * g[i]);
+        if (centers) {
+          mean[i] = rho * mean[i] + one_minus_rho * g[i];
+          variance -= mean[i] * mean[i];
+        }
+        float step = rate * g[i] / std::sqrt(variance + epsilon);
+        if (moves) step = second[i] = momentum * second[i] + step;
+        w[i] -= step;
+      }
+    };
+    constexpr std::true_type yes;
+    constexpr std::false_type no;
+    if (momentum > 0) return centered ? run(yes, yes, third) : run(yes, no, nullptr);
+    centered ? run(no, yes, second) : run(no, no, nullptr);
+  }
+  float rate, rho, one_minus_rho, epsilon, momentum;
+  bool centered;
+};
+
+struct Adam {
+  static constexpr size_t kSettings = 6;
+  explicit Adam(const Update& u)
+      : one_minus_beta1(u.settings[2]),
+        one_minus_beta2(u.settings[3]),
+        epsilon(u.settings[4]),
+        amsgrad(u.settings[5]) {
+    const float step = static_cast<float>(u.step + 1.0);
+    alpha = u.learning_rate * std::sqrt(1 - std::pow(u.settings[1], step)) /
+            (1 - std::pow(u.settings[0], step));
+  }
+  std::vector<size_t> State(size_t dim) const { return std::vector<size_t>(2 + amsgrad, dim); }
+
+  void operator()(size_t dim, In g, Out w, Out m, Out v, Out peak) const {
+    const auto run = [&](auto keeps_peak) {
+      for (size_t i = 0; i < dim; ++i) {
+        m[i] += (g[i] - m[i]) * one_minus_beta1;
+        float velocity = v[i] += (g[i] * g[i] - v[i]) * one_minus_beta2;
+        if (keeps_peak) velocity = peak[i] = velocity < peak[i] ? peak[i] : velocity;
+        w[i] -= m[i] * alpha / (std::sqrt(velocity) + epsilon);
+      }
+    };
+    amsgrad ? run(std::true_type()) : run(std::false_type());
+  }
+  float one_minus_beta1, one_minus_beta2, epsilon;
+  bool amsgrad;
+  float alpha;
+};
+
+// Unlike std::min and std::max in the other order, this lets a NaN through, as Keras does.
+float Clip(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
+
+struct Ftrl {
+  static constexpr size_t kSettings = 5;
+  explicit Ftrl(const Update& u)
+      : rate(u.learning_rate),
+        power(-u.settings[0]),
+        l1(u.settings[1]),
+        l2(u.settings[2] + u.settings[3] / (2 * rate)),
+        shrinkage(u.settings[4]) {}
+  std::vector<size_t> State(size_t dim) const { return {dim, dim}; }
+
+  void operator()(size_t dim, In g, Out w, Out sum, Out linear, Out) const {
+    const auto run = [&](auto raise) {
+      for (size_t i = 0; i < dim; ++i) {
+        const float before = raise(sum[i]), after = raise(sum[i] += g[i] * g[i]);
+        linear[i] += g[i] + 2 * shrinkage * w[i] - (after - before) / rate * w[i];
+        w[i] = (Clip(linear[i], l1) - linear[i]) / (after / rate + 2 * l2);
+      }
+    };
+    if (power == 0.5f) return run([](float x) { return std::sqrt(x); });
+    run([&](float x) { return std::pow(x, power); });
+  }
+  float rate, power, l1, l2, shrinkage;
+};
+
+template <class Rule>
+Rule MakeRule(const Update& update) {
+  Require(update.settings.size == Rule::kSettings, "Rule '", update.rule, "' takes ",
+          Rule::kSettings, " settings, not ", update.settings.size, ".");
+  return Rule(update);
+}
+
+}  // namespace
+
+template <class Rule>
+void Table::ApplyRule(const Rule& shared_rule, Keys keys, const float* gradients,
+                      const Update& update, const Workers& workers) {
+  const auto lock = LockToWrite();
+  Require(update.trainer == contents_.trainer, "Table '", name_,
+          "' has since been given to another optimizer. A table has one optimizer at a time.");
+  const std::vector<Column<float>>& columns = contents_.columns;
+  std::vector<size_t> widths;
+  for (size_t c = 1; c < columns.size(); ++c) widths.push_back(columns[c].width());
+  Require(widths == shared_rule.State(dim()), "Table '", name_, "' does not hold the state that '",
+          update.rule, "' needs. Was an option of the optimizer changed after it was built?");
+
+  std::vector<Row> rows(keys.size);
+  workers.ForRows(keys.size, 1, [&](size_t start, size_t count) {
+    contents_.index.Find(keys.Slice(start, count), &rows[start]);
+  });
+  const size_t first_new = contents_.rows;
+  InsertMissing(keys, rows.data());
+
+  workers.ForRows(keys.size, dim(), [&](size_t start, size_t count) {
+    const bool adjusts = update.gradient_scale != 1 || update.clip_value > 0;
+    std::vector<float> adjusted(adjusts ? dim() : 0);
+    Vectorized(dim(), [&](auto dim) {
+      // Local copies tell the compiler that writing a row cannot change them.
+      const Rule rule = shared_rule;
+      const float scale = update.gradient_scale, decay = update.weight_decay;
+      const float rate = update.learning_rate;
+      const float limit = update.clip_value > 0 ? update.clip_value : INFINITY;
+      const size_t column_count = columns.size();
+      for (size_t i = start; i < start + count; ++i) {
+        float* row[1 + kMaxState] = {};
+        const Row ahead = rows[std::min(i + kLookahead / 2, keys.size - 1)];
+        for (size_t c = 0; c < column_count; ++c) {
+          PrefetchRow(columns[c][ahead], dim);
+          row[c] = columns[c][rows[i]];
+        }
+        if (rows[i] >= first_new) {
+          contents_.initializer.Fill(keys[i], row[0], dim);
+          for (size_t c = 1; c < column_count; ++c) FillState(rows[i], c);
+        }
+        const float* gradient = gradients + i * dim;
+        if (adjusts) {
+          for (size_t j = 0; j < dim; ++j) adjusted[j] = Clip(gradient[j] * scale, limit);
+          gradient = adjusted.data();
+        }
+        if (decay != 0) {
+          for (size_t j = 0; j < dim; ++j) row[0][j] -= row[0][j] * decay * rate;
+        }
+        rule(dim, gradient, row[0], row[1], row[2], row[3]);
+      }
+    });
+  });
+}
+
+void Table::Apply(Keys keys, const float* gradients, const Update& update, const Workers& workers) {
+  const auto apply = [&](const auto& rule) { ApplyRule(rule, keys, gradients, update, workers); };
+  if (update.rule == "sgd") return apply(MakeRule<Sgd>(update));
+  if (update.rule == "adagrad") return apply(MakeRule<Adagrad>(update));
+  if (update.rule == "row_wise_adagrad") return apply(MakeRule<RowWiseAdagrad>(update));
+  if (update.rule == "rmsprop") return apply(MakeRule<RmsProp>(update));
+  if (update.rule == "adam") return apply(MakeRule<Adam>(update));
+  if (update.rule == "ftrl") return apply(MakeRule<Ftrl>(update));
+  Require(false, "There is no update rule '", update.rule, "'.");
+}
+
+}  // namespace de

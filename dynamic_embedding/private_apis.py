@@ -1,0 +1,55 @@
+"""Everything the library needs from TensorFlow and Keras that has no public API.
+
+`checkpoint/stock_manager.py` holds the one private method that TensorFlow calls on us.
+"""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from tensorflow.core.protobuf import saved_model_pb2
+
+
+def is_inferring_shapes() -> bool:
+    """Whether Keras is tracing a model on placeholders, whose graph will never run."""
+    return bool(in_symbolic_scope())
+
+
+def is_control_flow(graph: tf.Graph) -> bool:
+    """Whether `graph` is a branch of `tf.cond` or the body of a loop such as `tf.map_fn`."""
+    return bool(getattr(graph, "is_control_flow_graph", False))
+
+
+def decays(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> bool:
+    """Whether `exclude_from_weight_decay` left `variable` subject to decay."""
+    return not optimizer._is_excluded_from_weight_decay(variable)
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Returns `model` and every layer inside it, however it is held."""
+    return list(model._flatten_layers())
+
+
+def higher_is_better(metric: keras.Metric) -> bool | None:
+    """Which way a metric improves, if it says."""
+    direction = getattr(metric, "_direction", None)
+    return None if direction is None else bool(direction == "up")
+
+
+def ops_in_saved_model(serialized: bytes) -> set[str]:
+    """Returns the types of the ops that a `saved_model.pb` needs."""
+    graphs = saved_model_pb2.SavedModel.FromString(serialized).meta_graphs
+    return {op.name for graph in graphs for op in graph.meta_info_def.stripped_op_list.op}
+
+
+def input_structure(model: keras.Layer) -> Any:
+    """Returns a functional or sequential model's inputs, nested as it takes them, or else None."""
+    if isinstance(model, keras.Sequential):
+        model = model._functional
+    return getattr(model, "_inputs_struct", None)
+
+
+def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
+    """From `on_train_begin`, makes `fit` start at `epoch`; None leaves it to `initial_epoch`."""
+    model._initial_epoch = epoch

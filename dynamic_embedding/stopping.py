@@ -1,0 +1,38 @@
+"""Spreads one rank's wish to stop to all, inside the gradient exchange, so that it costs nothing."""
+
+import functools
+
+import tensorflow as tf
+
+from dynamic_embedding.job import Group
+
+
+@functools.cache
+def _flags() -> tuple[tf.Variable, tf.Variable]:
+    with tf.init_scope():
+        return tf.Variable(False, trainable=False), tf.Variable(False, trainable=False)
+
+
+def wanted(group: Group) -> tf.Tensor:
+    """This rank's wish, for the exchange to send."""
+    return _flags()[0].read_value() if group.size > 1 else tf.constant(False)
+
+
+def record(group: Group, any_rank: tf.Tensor) -> None:
+    """Keeps what the exchange found."""
+    if group.size > 1:
+        _flags()[1].assign(tf.reshape(any_rank, []), read_value=False)
+
+
+def is_agreed(group: Group, wish: bool) -> bool:
+    """Call between steps. It turns true on all ranks at once, a step after one of them wishes it."""
+    if group.size == 1:
+        return wish
+    if wish:
+        _flags()[0].assign(True)
+    return bool(_flags()[1].numpy())
+
+
+def reset() -> None:
+    for flag in _flags():
+        flag.assign(False)

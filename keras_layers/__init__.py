@@ -1,0 +1,1 @@
+"""Keras layers and callbacks. Users reach them through `de.keras`."""

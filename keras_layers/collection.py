@@ -1,0 +1,138 @@
+"""Many tables and features behind one exchange."""
+
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dynamic_embedding import features as feature_forms
+from dynamic_embedding.config import FeatureConfig, TableConfig
+from dynamic_embedding.keras_layers.table_layer import Input, TableLayer
+from dynamic_embedding.lookup import Traffic
+from dynamic_embedding.table import Variable
+
+
+@keras.saving.register_keras_serializable(package="dynamic_embedding")
+class EmbeddingCollection(TableLayer):
+    """Sharded tables whose features are looked up together: a dict of ids in, a dict of rows out.
+
+    Ids may be dense, ragged or sparse. A feature with a combiner gives one row for each bag along
+    the last axis. One without gives a row for each id, padded to a dense tensor, with a Keras mask
+    if it is ragged or sparse or has a padding id. Inputs that are not features are ignored.
+
+    Args:
+        tables: Each table's name and its `de.TableConfig`.
+        features: Each input's name, and its table's name or a `de.FeatureConfig`.
+        with_unique, with_secondary_unique, wire_dtype: See `HvdAllToAllEmbedding`.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, TableConfig],
+        features: Mapping[str, str | FeatureConfig],
+        *,
+        with_unique: bool = True,
+        with_secondary_unique: bool = True,
+        wire_dtype: str = "float32",
+        **kwargs: Any,
+    ) -> None:
+        configs = _check(tables, features)
+        super().__init__(
+            [Variable(config=tables[name], name=name) for name in sorted(tables)],
+            Traffic(with_unique, with_secondary_unique, wire_dtype),
+            **kwargs,
+        )
+        self._features = types.MappingProxyType(configs)
+        self.supports_masking = True
+
+    @property
+    def tables(self) -> Mapping[str, Variable]:
+        """The layer's tables by name."""
+        return types.MappingProxyType(self._tables())
+
+    def call(
+        self, inputs: Any, weights: Any = None, training: bool | None = None
+    ) -> dict[str, Any]:
+        """`weights` maps the names of pooled features to one weight for each of their ids."""
+        given = self._inputs(inputs, weights)
+        outputs = dict(zip([g.name for g in given], self._look_up(given, training), strict=True))
+        return {name: outputs[name] for name in self._features}
+
+    def compute_output_spec(self, inputs: Any, weights: Any = None, training: Any = None) -> Any:
+        specs = {
+            g.name: self._output_spec(
+                g, g.ids.ragged and bool(g.config.combiner) and g.ids.ndim > 2
+            )
+            for g in self._inputs(inputs, weights)
+        }
+        return {name: specs[name] for name in self._features}
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> dict[str, Any]:
+        return {name: _mask(inputs[name], config) for name, config in self._features.items()}
+
+    def _inputs(self, inputs: Any, weights: Any) -> list[Input]:
+        weights = {} if weights is None else weights
+        if not isinstance(inputs, Mapping) or not isinstance(weights, Mapping):
+            raise ValueError(f"Ids and weights must be dicts by feature: {list(self._features)}.")
+        for name in self._features:
+            if inputs.get(name) is None:
+                raise ValueError(f"Feature '{name}' is missing from the inputs: {list(inputs)}.")
+        for name in weights:
+            if name not in self._features:
+                raise ValueError(f"There are weights for '{name}', which is not a feature.")
+        # Sorted, because the ranks' dicts may be in different orders.
+        return [
+            Input(f"Feature '{name}'", name, config, inputs[name], weights.get(name))
+            for name, config in sorted(self._features.items())
+        ]
+
+    def get_config(self) -> dict[str, Any]:
+        # Lists, because Keras gives some dict keys, such as "class_name", a meaning of their own.
+        own = {
+            "tables": [[name, table.config.get_config()] for name, table in self.tables.items()],
+            "features": [[name, dict(vars(config))] for name, config in self._features.items()],
+        }
+        return {**super().get_config(), **own, **vars(self._traffic)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "EmbeddingCollection":
+        tables = {name: TableConfig(**options) for name, options in config["tables"]}
+        features = {name: FeatureConfig(**options) for name, options in config["features"]}
+        return cls(**{**config, "tables": tables, "features": features})
+
+
+def _check(tables: Any, features: Any) -> dict[str, FeatureConfig]:
+    if not (isinstance(tables, Mapping) and isinstance(features, Mapping) and features):
+        raise ValueError("EmbeddingCollection needs a dict of tables and a dict of features.")
+    for name, table in tables.items():
+        if not isinstance(table, TableConfig):
+            raise ValueError(f"Table '{name}' needs a de.TableConfig, not {table!r}.")
+    configs = {}
+    for name, given in features.items():
+        config = configs[name] = FeatureConfig(given) if isinstance(given, str) else given
+        if not isinstance(config, FeatureConfig):
+            raise ValueError(f"Feature '{name}' needs a table's name or a de.FeatureConfig.")
+        if config.table not in tables:
+            raise ValueError(
+                f"Feature '{name}' names the table '{config.table}', which is not among {list(tables)}."
+            )
+        kind = str if tables[config.table].key_dtype == "string" else int
+        if config.padding_id is not None and type(config.padding_id) is not kind:
+            raise ValueError(
+                f"Feature '{name}' has the padding_id {config.padding_id!r}, but the key_dtype of "
+                f"its table is '{tables[config.table].key_dtype}'."
+            )
+    return configs
+
+
+def _mask(ids: Any, config: FeatureConfig) -> Any:
+    has_gaps = isinstance(ids, tf.RaggedTensor | tf.SparseTensor) or (
+        isinstance(ids, keras.KerasTensor) and (ids.ragged or ids.sparse)
+    )
+    if config.combiner or not (has_gaps or config.padding_id is not None):
+        return None
+    if isinstance(ids, keras.KerasTensor):
+        return keras.KerasTensor(ids.shape, "bool")
+    return feature_forms.mask(ids, config.padding_id)

@@ -12,7 +12,7 @@ from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("dynamic_embedding/native")
 FLAGS = [
-    *("-O3", "-g0", "-DNDEBUG", "-fvisibility-inlines-hidden"),
+    *("-O3", "-g0", "-DNDEBUG", "-fvisibility-inlines-hidden", "-fno-semantic-interposition"),
     # Row loops vectorise only when they need not set errno or trap.
     *("-fno-math-errno", "-fno-trapping-math"),
     # With no fused multiply-add, every CPU computes the same rows.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dynamic_embedding import install_horovod
+from dynamic_embedding import doctor, install_horovod
 from dynamic_embedding.checkpoint import inspection
 
 
@@ -22,6 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--force", action="store_true", help="build even if a working one is there"
     )
     install.set_defaults(run=_install_horovod)
+
+    check = commands.add_parser("doctor", help="check the installation, with two real ranks")
+    check.set_defaults(run=lambda _: not doctor.diagnose())
 
     inspect = commands.add_parser("inspect", help="show the tables in a checkpoint")
     inspect.add_argument("path", help="a checkpoint, or a folder of them for the newest")

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from dynamic_embedding.config import FeatureConfig
-from dynamic_embedding.keys import to_keys
+from dynamic_embedding.keys import as_tensor, to_keys
 
 NOWHERE = -1  # The position of padding.
 
@@ -52,7 +52,7 @@ def prepare(
 ) -> Feature:
     """Checks one input. `subject`, such as "Feature 'genres'", begins any error."""
     if not isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
-        ids = tf.convert_to_tensor(ids, dtype_hint=tf.as_dtype(key_dtype))
+        ids = as_tensor(ids, key_dtype)
     padding = [] if config.padding_id is None else [config.padding_id]
     padding = to_keys(tf.constant(padding, key_dtype), key_dtype, subject)
     if weights is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import os
 import re
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from dynamic_embedding import heartbeat
 from dynamic_embedding.errors import JobError
 
 DEFAULT_TIMEOUT = 1800.0
@@ -146,7 +148,11 @@ def _join(timeout: float | None) -> Group:
             "Each rank would train a model of its own. Run: dynamic-embedding install-horovod"
         ) from error
     limit = _set_limits(timeout)
-    horovod.init()
+    # Horovod looks for work every so many milliseconds, and a step waits for that three times.
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.4")
+    heartbeat.start(_warn_after(limit), limit)
+    with _new_threads_do_not_preempt():
+        horovod.init()
     if horovod.size() < launched:
         raise JobError(
             f"The launcher started {launched} ranks, but Horovod sees {horovod.size()}. With "
@@ -155,16 +161,47 @@ def _join(timeout: float | None) -> Group:
     return Group(horovod.rank(), horovod.size(), limit, horovod)
 
 
+def describe_horovod() -> tuple[str, list[str]]:
+    """Returns the installed Horovod's version, and the libraries that it was built with."""
+    import horovod.tensorflow as horovod
+
+    built = {"Gloo": horovod.gloo_built, "MPI": horovod.mpi_built, "NCCL": horovod.nccl_built}
+    return importlib.metadata.version("horovod"), [name for name, has in built.items() if has()]
+
+
+def _warn_after(limit: float) -> float:
+    return max(1, min(60, round(limit / 4)))
+
+
 def _set_limits(timeout: float | None) -> float:
     """Tells Horovod how long to wait, where neither `timeout` nor its own variables do."""
     limit = timeout or float(os.environ.get("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0))
     limit = limit or DEFAULT_TIMEOUT
     settings = {
         "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": limit,
-        "HOROVOD_STALL_CHECK_TIME_SECONDS": max(1, min(60, limit / 4)),
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": _warn_after(limit),
         "HOROVOD_GLOO_TIMEOUT_SECONDS": limit,
     }
     for name, seconds in settings.items():
         if timeout is not None or name not in os.environ:
             os.environ[name] = str(round(seconds))
     return limit
+
+
+@contextlib.contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """Threads started inside inherit Linux's batch policy: waking does not interrupt another.
+
+    Gloo's receiving thread spins while another holds a connection's lock. Where ranks outnumber
+    idle cores it would otherwise interrupt that very thread, and spin for a whole time slice.
+    """
+    changed = False
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -21,9 +21,15 @@ def check_dtype(dtype: Any, key_dtype: str, subject: str) -> None:
     )
 
 
+def as_tensor(ids: Any, key_dtype: str) -> tf.Tensor:
+    """Python integers become int64. An array keeps its dtype: TensorFlow would truncate floats."""
+    hint = None if hasattr(ids, "__array__") else key_dtype
+    return tf.convert_to_tensor(ids, dtype_hint=hint)
+
+
 def to_keys(ids: Any, key_dtype: str, subject: str) -> tf.Tensor:
     """Returns int64 keys in the shape of `ids`."""
-    ids = tf.convert_to_tensor(ids, dtype_hint=tf.as_dtype(key_dtype))
+    ids = as_tensor(ids, key_dtype)
     check_dtype(ids.dtype, key_dtype, subject)
     if ids.dtype == tf.string:
         # Saved tables depend on this hash, which TensorFlow promises never to change.

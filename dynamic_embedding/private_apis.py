@@ -9,11 +9,17 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.python.eager import record
 
 
 def is_inferring_shapes() -> bool:
     """Whether Keras is tracing a model on placeholders, whose graph will never run."""
     return bool(in_symbolic_scope())
+
+
+def is_recording_gradients() -> bool:
+    """Whether a gradient tape is open around this code."""
+    return bool(record.could_possibly_record())
 
 
 def is_control_flow(graph: tf.Graph) -> bool:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from dynamic_embedding import frozen, job
 from dynamic_embedding.config import TableConfig
 from dynamic_embedding.initializers import initial_rows, row_of
-from dynamic_embedding.keys import to_keys
+from dynamic_embedding.keys import as_tensor, to_keys
 from dynamic_embedding.native import ops
 from dynamic_embedding.storage import Storage
 
@@ -94,7 +94,7 @@ class Variable:
         ops.dynamic_embedding_clear(self.storage.handle)
 
     def _keys(self, ids: Any) -> tf.Tensor:
-        ids = tf.convert_to_tensor(ids, dtype_hint=tf.as_dtype(self.key_dtype))
+        ids = as_tensor(ids, self.key_dtype)
         # A table of strings also takes the hashes that `export` returns.
         key_dtype = "int64" if ids.dtype == tf.int64 else self.key_dtype
         return to_keys(ids, key_dtype, f"Table '{self.name}'")

@@ -1,8 +1,10 @@
 """Saves on all ranks when one gets SIGTERM, and resumes from there."""
 
+import inspect
 import math
 import signal
 import threading
+import traceback
 from typing import Any
 
 import keras
@@ -27,6 +29,7 @@ class Preemption:
             "best": tf.Variable(math.nan, dtype=tf.float64),
         }
         self._signalled = False
+        self._began_in_fit = _is_in_fit(inspect.currentframe())
         self._previous_handler: Any = None
 
     def begin(self) -> float | None:
@@ -50,6 +53,10 @@ class Preemption:
 
     def _note(self, number: int, frame: Any) -> None:
         self._signalled = True
+        # If `fit` raised, nothing has taken this handler away, and no step will act on it.
+        if self._began_in_fit and not _is_in_fit(frame):
+            self._release_signal()
+            signal.raise_signal(number)
 
     def _release_signal(self) -> None:
         if self._previous_handler is not None:
@@ -89,3 +96,7 @@ class Preemption:
     def _say(self, text: str) -> None:
         if self._group.rank == 0:
             print(text, flush=True)
+
+
+def _is_in_fit(frame: Any) -> bool:
+    return any(caller.f_code.co_name == "fit" for caller, _ in traceback.walk_stack(frame))

@@ -43,7 +43,8 @@ class TableLayer(keras.Layer):
         self._checkpoint_guard = stock_saving.CheckpointGuard(tables[0].name)
         self._export_guard = stock_saving.ExportGuard(tables[0].name)
         self._ranks_agree = False
-        self.trainable = self.trainable  # Passes it on to the new weights.
+        for shadow in self._shadows:
+            shadow.trainable = self.trainable
         self.built = True
 
     def _tables(self) -> dict[str, Variable]:
@@ -66,6 +67,9 @@ class TableLayer(keras.Layer):
             for given in inputs
         ]
         shadows = {shadow.table.name: shadow for shadow in self._shadows}
+        # Keras does not tell a layer that it is training if the model's `call` has no such argument.
+        if training is None:
+            training = private_apis.is_recording_gradients()
         # A frozen table will never store its initial rows, so it reads as it will when serving.
         training = bool(training) and self.trainable
         outputs = lookup([shadows[name] for name in used], prepared, self._traffic, training)

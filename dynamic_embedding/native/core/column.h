@@ -28,6 +28,7 @@ class Column {
     if (!large_ && rows * row_bytes() > kHugePage / 2) {
       large_ = true;
       for (Pages& block : blocks_) block.PreferHugePages();
+      blocks_[0].CollapseFirstPage();  // The oldest rows are the most read.
     }
   }
 

@@ -17,18 +17,20 @@ inline Index::Slot* Index::Locate(Key key) const {
   return Probe(directory_[EntryOf(hash)].slots, capacity_, hash, key);
 }
 
-void Index::Prefetch(Key key) const {
+__attribute__((always_inline)) inline void Index::PrefetchHome(Key key) const {
   const uint64_t hash = hash_(key);
   const Slot* home = directory_[EntryOf(hash)].slots + Home(hash, capacity_);
   __builtin_prefetch(home);
   __builtin_prefetch(reinterpret_cast<const char*>(home) + 3 * sizeof(Slot) - 1);
 }
 
+void Index::Prefetch(Key key) const { PrefetchHome(key); }
+
 void Index::Find(Keys keys, Row* rows) const {
   constexpr size_t kAhead = 24;
-  for (size_t i = 0; i < std::min(kAhead, keys.size); ++i) Prefetch(keys[i]);
+  for (size_t i = 0; i < std::min(kAhead, keys.size); ++i) PrefetchHome(keys[i]);
   for (size_t i = 0; i < keys.size; ++i) {
-    if (i + kAhead < keys.size) Prefetch(keys[i + kAhead]);
+    if (i + kAhead < keys.size) PrefetchHome(keys[i + kAhead]);
     rows[i] = Locate(keys[i])->row_plus_one - 1;
   }
 }
@@ -74,7 +76,7 @@ Row Index::Erase(Key key) {
 Index::Entry Index::NewSegment(size_t capacity, int depth) {
   auto segment = std::make_shared<Segment>();
   segment->memory = Pages(capacity * sizeof(Slot));
-  if (capacity >= kSegmentSlots / 2) segment->memory.PreferHugePages();
+  if (capacity >= kSegmentSlots / 4) segment->memory.PreferHugePages();
   // Segments fill at the same pace; unequal limits keep them from splitting in the same step.
   segment->limit = capacity * (450 + Mix64(segments_made_++) % 250) / 1000;
   segment->depth = depth;

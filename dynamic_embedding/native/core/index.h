@@ -50,6 +50,7 @@ class Index {
   // The slot that holds `key`, or the empty one where it belongs.
   static Slot* Probe(Slot* slots, size_t capacity, uint64_t hash, Key key);
   Slot* Locate(Key key) const;
+  void PrefetchHome(Key key) const;
   Entry NewSegment(size_t capacity, int depth);
   void Grow(uint64_t hash);
 

@@ -49,6 +49,14 @@ class Pages {
 #endif
   }
 
+  // Also moves what has been written so far into a huge page, where the system can.
+  void CollapseFirstPage() {
+#ifdef __linux__
+    constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack.
+    if (mapped_) madvise(data_, kHugePage, kCollapse);
+#endif
+  }
+
  private:
 #ifdef __SANITIZE_ADDRESS__
   static constexpr bool kUseHeap = true;  // The sanitizer guards only the heap.

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
+#include <thread>
 
 #include "../core/rows.h"
 #include "../core/table.h"
@@ -31,6 +33,17 @@ inline void Check(const absl::Status& status) {
 template <class T>
 Span<const T> Values(const tf::Tensor& tensor) {
   return {tensor.flat<T>().data(), static_cast<size_t>(tensor.NumElements())};
+}
+
+// Each rank's thread pool is as large as the host, but ranks on one host work at the same moments.
+inline int CoresOfThisRank() {
+  static const int cores = [] {
+    const char* ranks = std::getenv("HOROVOD_LOCAL_SIZE");
+    if (!ranks) ranks = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+    const int sharing = std::max(ranks ? std::atoi(ranks) : 1, 1);
+    return std::max<int>(std::thread::hardware_concurrency() / sharing, 1);
+  }();
+  return cores;
 }
 
 // One run of a kernel. Inputs and outputs go by their name in the op and their place in its list.
@@ -118,9 +131,9 @@ class Call {
 
   Workers workers() const {
     const auto* pool = context_->device()->tensorflow_cpu_worker_threads();
-    return Workers(pool->num_threads, [pool](std::function<void()> task) {
-      pool->workers->Schedule(std::move(task));
-    });
+    return Workers(
+        std::min(pool->num_threads, CoresOfThisRank()),
+        [pool](std::function<void()> task) { pool->workers->Schedule(std::move(task)); });
   }
 
   tf::OpKernelContext* context() const { return context_; }

@@ -1,0 +1,34 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import hypothesis
+import pytest
+
+from tests.support.ranks import Alone, Pool
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is a pool of n real ranks, kept for the whole run. One rank is this process."""
+    pools = {1: Alone()}
+
+    def get(count):
+        if count not in pools or not pools[count].alive:
+            pools[count] = Pool(count)
+        return pools[count]
+
+    yield get
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(autouse=True)
+def default_policy():
+    import keras
+
+    yield
+    keras.config.set_dtype_policy("float32")

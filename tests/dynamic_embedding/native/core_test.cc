@@ -1,0 +1,180 @@
+// Checks the core against plain maps and loops. test_core.py builds it under the sanitizers.
+#include <atomic>
+#include <cstdio>
+#include <map>
+#include <thread>
+#include <unordered_map>
+
+#include "core/exchange.h"
+#include "core/update.h"
+
+namespace de {
+namespace {
+
+#define EXPECT(condition) Require(condition, "line ", __LINE__, ": ", #condition)
+
+// Starts a thread for each helper, and joins them all at the end.
+class Threads {
+ public:
+  ~Threads() {
+    for (std::thread& thread : threads_) thread.join();
+  }
+  Workers workers() {
+    return Workers(4, [this](std::function<void()> task) {
+      std::lock_guard lock(mutex_);
+      threads_.emplace_back(std::move(task));
+    });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::thread> threads_;
+};
+
+constexpr size_t kDim = 3;
+constexpr float kStart = 2, kDefault = -1;
+
+std::unique_ptr<Table> MakeTable() {
+  auto table = std::make_unique<Table>(
+      "t", Initializer{Distribution::kConstant, std::vector<float>(kDim, kStart)},
+      std::vector<float>(kDim, kDefault));
+  table->ResetState({{kDim, 0}}, 1);
+  return table;
+}
+
+// SGD with momentum one and rate one, so that state that outlives its row shows in the weights.
+void Step(Table& table, const std::vector<Key>& keys, float gradient, const Workers& workers) {
+  const std::vector<float> settings = {1, 0}, gradients(keys.size() * kDim, gradient);
+  Update update{"sgd", settings, 1};
+  update.trainer = 1;
+  table.Apply(keys, gradients.data(), update, workers);
+}
+
+std::vector<float> ReadAll(const Table& table, const std::vector<Key>& keys,
+                           const Workers& workers) {
+  std::vector<float> rows(keys.size() * kDim);
+  table.Read(keys, Table::Missing::kDefaultRow, rows.data(), workers);
+  return rows;
+}
+
+void RandomOperationsMatchAMap(size_t key_range, size_t batch, int rounds) {
+  struct Entry {
+    float weight = kStart, momentum = 0;
+  };
+  std::unordered_map<Key, Entry> reference;
+  std::mt19937_64 random(key_range);
+  const auto table = MakeTable();
+  for (int round = 0; round < rounds; ++round) {
+    Threads threads;
+    std::vector<Key> keys(random() % batch);
+    // Wraps around, so the smallest and the largest key occur, and zero.
+    for (Key& key : keys) key = (random() % key_range - 4) + (random() % 2 << 63);
+    const float value = random() % 7;
+    const int choice = random() % 200;
+    if (choice < 100) {
+      std::sort(keys.begin(), keys.end());
+      keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
+      Step(*table, keys, value, threads.workers());
+      for (Key key : keys) reference[key].weight += reference[key].momentum -= value;
+    } else if (choice < 150) {
+      table->Upsert(keys, std::vector<float>(keys.size() * kDim, value).data(), {});
+      for (Key key : keys) reference[key].weight = value;
+    } else if (choice < 199 || rounds < 100) {
+      table->Remove(keys);
+      for (Key key : keys) reference.erase(key);
+    } else {
+      table->Clear();
+      reference.clear();
+    }
+    EXPECT(table->status().rows == reference.size());
+    if (round + 1 == rounds || key_range < 1000) {
+      for (const auto& [key, entry] : reference) keys.push_back(key);
+    }
+    const std::vector<float> rows = ReadAll(*table, keys, threads.workers());
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const auto found = reference.find(keys[i / kDim]);
+      EXPECT(rows[i] == (found == reference.end() ? kDefault : found->second.weight));
+    }
+  }
+}
+
+void ReadersSeeWholeSteps() {
+  std::vector<Key> keys(10000);
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = i;
+  const auto table = MakeTable(), other = MakeTable();
+  std::atomic<bool> done{false};
+  std::atomic<int> torn{0};
+  std::vector<std::thread> readers;
+  for (int i = 0; i < 3; ++i) {
+    readers.emplace_back([&] {
+      while (!done) {
+        Threads threads;
+        const std::vector<float> rows = ReadAll(*table, keys, threads.workers());
+        torn += std::count(rows.begin(), rows.end(), rows[0]) != std::ptrdiff_t(rows.size());
+      }
+    });
+  }
+  for (int round = 0; round < 30; ++round) {
+    Threads threads;
+    Step(*table, keys, 1, threads.workers());
+    if (round % 4 == 0) table->Swap(*other);
+    if (round % 7 == 0) table->Remove(keys);
+  }
+  done = true;
+  for (std::thread& reader : readers) reader.join();
+  EXPECT(torn == 0);
+}
+
+void SumsMatchALoop() {
+  std::mt19937_64 random(1);
+  for (size_t dim : {1, 16, 19, 32}) {
+    const size_t count = 1000;
+    std::vector<Position> positions(40000);
+    std::vector<float> values(positions.size() * dim), sums(count * dim), expected(count * dim);
+    for (Position& position : positions) position = random() % (count + 1) - 1;
+    for (float& value : values) value = random() % 1000 / 7.f;
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (positions[i / dim] != kNowhere) expected[positions[i / dim] * dim + i % dim] += values[i];
+    }
+    Threads threads;
+    SumRows({{positions, values.data()}}, count, dim, sums.data(), threads.workers());
+    EXPECT(sums == expected);
+  }
+}
+
+// Whatever arrives is refused, or read within its bounds.
+void DamagedMessagesAreRefused() {
+  std::mt19937_64 random(2);
+  const WireFormat format{7, {kDim, 2}, true, true};
+  int refused = 0;
+  for (int round = 0; round < 3000; ++round) {
+    std::vector<Word> words;
+    std::vector<int32_t> sizes(2);
+    const auto allocate = [&](size_t count) { return words.resize(count), words.data(); };
+    Messages::Compose(format, {0, 2}, {0, 0, 5, 3}, {{}, {}}, allocate, sizes.data());
+    std::swap(sizes[0], sizes[1]);
+    const Word junk = random() % 2 ? random() : random() % 40 - 20;
+    random() % 4 ? void(words[random() % 8] = junk) : void(sizes[random() % 2] = junk);
+    try {
+      const Messages messages = Messages::Parse(format, {1, 2}, words, sizes);
+      const Merge merge(0, {}, {nullptr, 0, kDim}, messages, {1, 2});
+      std::vector<float> sums(merge.keys().size() * kDim);
+      merge.Sum(sums.data(), {});
+    } catch (const std::invalid_argument&) {
+      ++refused;
+    }
+  }
+  EXPECT(refused > 1000 && refused < 3000);
+}
+
+}  // namespace
+}  // namespace de
+
+int main() {
+  de::RandomOperationsMatchAMap(40, 30, 4000);
+  de::RandomOperationsMatchAMap(600000, 60000, 45);  // Index segments split; columns add blocks.
+  de::ReadersSeeWholeSteps();
+  de::SumsMatchALoop();
+  de::DamagedMessagesAreRefused();
+  std::puts("All checks held.");
+}

@@ -1,0 +1,97 @@
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import dynamic_embedding as de
+from tests.support.models import (
+    FIT,
+    Layer,
+    assert_same,
+    batches,
+    head,
+    joined,
+    regression,
+    snapshot,
+    trained,
+)
+
+
+def hide_length(dataset):
+    return dataset.filter(lambda *_: True)
+
+
+@pytest.mark.parametrize("known", [False, True])
+@pytest.mark.parametrize("together", [1, 2])
+def test_five_batches_and_seven_finish_and_save(ranks, tmp_path, known, together):
+    def work():
+        model = regression(compile_options={"steps_per_execution": together})
+        data = batches(7).take([5, 7][de.rank()])
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            model.fit(de.data.align(data if known else hide_length(data)), epochs=2, **FIT)
+        de.train.Checkpoint(model).write(tmp_path)
+        return snapshot(model), {str(w.message) for w in said if "align" in str(w.message)}
+
+    states, reports = zip(*ranks(2).run(work), strict=True)
+    (expected := regression()).fit(batches(7).take(5), epochs=2, **FIT)
+    assert_same(joined(states), snapshot(expected), atol=1e-6)
+    assert reports[0] == set() and "after 5 batches" in (report := reports[1].pop())
+    assert "leaves out 2 on rank 1" in report
+
+
+@pytest.mark.parametrize("lengths", [(0, 3, 1), (32, 32, 33), (70, 64, 65), (31, 100, 40)])
+@pytest.mark.parametrize("mode", ["shortest", "pad"])
+def test_every_pass_has_the_same_length_on_all_ranks(ranks, lengths, mode):
+    def work():
+        data = de.data.align(hide_length(tf.data.Dataset.range(lengths[de.rank()]).batch(1)), mode)
+        next(iter(data), None)  # A pass that is cut short must not disturb the next.
+        return [batch.numpy().tolist() for batch in data]
+
+    steps = min(lengths) if mode == "shortest" else max(lengths)
+    expected = [[[i] * (i < length) for i in range(steps)] for length in lengths]
+    assert ranks(3).run(work) == expected
+
+
+def with_batch_norm():
+    ids = keras.Input((), dtype="int64")
+    model = keras.Model(ids, head()(keras.layers.BatchNormalization()(Layer(4)(ids))))
+    model.compile(de.DynamicEmbeddingOptimizer("adam"), "mse", metrics=["mae"])
+    return model
+
+
+def test_padding_leaves_out_nothing_in_evaluate_and_predict(ranks):
+    ids, labels = np.arange(23), np.linspace(0, 1, 23, dtype="float32")
+    shares = [slice(0, 18), slice(18, 23), slice(0, 0)]
+
+    def work():
+        model, mine = trained(), shares[de.rank()] if de.size() > 1 else slice(None)
+        data = tf.data.Dataset.from_tensor_slices((ids[mine], labels[mine])).batch(4)
+        data = de.data.align(data, mode="pad")
+        loss = model.evaluate(data, verbose=0, callbacks=[de.keras.callbacks.MetricAverage()])
+        return loss, model.predict(data, verbose=0)
+
+    (losses, predictions), expected = zip(*ranks(3).run(work), strict=True), work()[1]
+    np.testing.assert_allclose(np.concatenate(predictions), expected, atol=1e-6)
+    np.testing.assert_allclose(losses, np.mean((expected[:, 0] - labels) ** 2), atol=1e-6)
+
+
+def test_ragged_sparse_and_string_batches_are_padded(ranks):
+    def work():
+        batch = (tf.ragged.constant([[1], [2, 3]]), tf.sparse.eye(2), tf.constant(["a", "b"]))
+        data = de.data.align(tf.data.Dataset.from_tensors(batch).repeat(de.rank()), "pad")
+        return [[int(tf.shape(part)[0]) for part in batch] for batch in data]
+
+    assert ranks(3).run(work) == [[[0] * 3] * 2, [[2] * 3, [0] * 3], [[2] * 3] * 2]
+
+
+def test_padding_is_refused_in_training_before_the_first_empty_batch(ranks):
+    def work():
+        model = with_batch_norm()
+        with pytest.raises(Exception, match="is for evaluate and predict"):
+            model.fit(de.data.align(batches().take(2 + de.rank()), "pad"), **FIT)
+        return all(np.isfinite(weight.numpy()).all() for weight in model.weights)
+
+    assert ranks(2).run(work) == [True, True]

@@ -1,0 +1,165 @@
+"""Real horovodrun ranks for tests, each use with a deadline so that a hang is a failure."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import cloudpickle
+import psutil
+
+ROOT = Path(__file__).parents[2]
+DEADLINE = 180
+
+
+def launcher(count):
+    horovodrun = [str(Path(sys.executable).with_name("horovodrun")), "--gloo", "-np", str(count)]
+    return [*(horovodrun if count > 1 else []), sys.executable]
+
+
+def environment(**extra):
+    return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
+
+
+def end_tree(process):
+    """Ends a process that a test started, and its descendants."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+def run(command, cwd=None, deadline=DEADLINE, **env):
+    """Returns the exit code and the output of a command."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            list(map(str, command)), cwd=cwd, env=environment(**env), stdout=log, stderr=log
+        )
+        try:
+            process.wait(deadline)
+        except subprocess.TimeoutExpired:
+            end_tree(process)
+            log.seek(0)
+            raise AssertionError(f"No end after {deadline} s:\n{log.read()}") from None
+        log.seek(0)
+        return process.returncode, log.read()
+
+
+def run_script(count, source, cwd, *arguments, **env):
+    """Runs a program in a job of its own, for cases that end or break the job."""
+    script = Path(cwd, "script.py")
+    script.write_text(textwrap.dedent(source))
+    return run([*launcher(count), script, *arguments], cwd, **env)
+
+
+class Alone:
+    alive = True
+
+    def run(self, function, *arguments, **keywords):
+        return [function(*arguments, **keywords)]
+
+    def errors(self, function, *arguments, **keywords):
+        return self.run(caught, function, *arguments, **keywords)
+
+    def close(self):
+        pass
+
+
+def caught(function, *arguments, **keywords):
+    try:
+        function(*arguments, **keywords)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"
+
+
+class Pool(Alone):
+    """Ranks that run the functions sent to them. They run under `python -O` when there are three."""
+
+    def __init__(self, count):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        address = f"{self._folder.name}/socket"
+        with socket.socket(socket.AF_UNIX) as server, self._log.open("w") as log:
+            server.bind(address)
+            server.listen()
+            server.settimeout(DEADLINE)
+            command = [*launcher(count), *["-O"] * (count == 3), "-m", __name__, address]
+            self._process = subprocess.Popen(command, env=environment(), stdout=log, stderr=log)
+            try:
+                links = [Connection(server.accept()[0].detach()) for _ in range(count)]
+            except TimeoutError:
+                end_tree(self._process)
+                raise AssertionError(self._log.read_text()) from None
+        greetings = sorted((link.recv(), link) for link in links)
+        self._pids = [pid for (_, pid), _ in greetings]
+        self._links = [link for _, link in greetings]
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number):
+        # Idle ranks poll each other every millisecond, which would slow all other tests.
+        for pid in self._pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def run(self, function, *arguments, **keywords):
+        """Returns what the function returns on each rank."""
+        self._signal(signal.SIGCONT)
+        for link in self._links:
+            link.send_bytes(cloudpickle.dumps((function, arguments, keywords)))
+        end, replies = time.monotonic() + DEADLINE, {}
+        while len(replies) < len(self._links) and time.monotonic() < end:
+            for rank, link in enumerate(self._links):
+                if rank not in replies and link.poll(0.005):
+                    try:
+                        replies[rank] = cloudpickle.loads(link.recv_bytes())
+                    except EOFError:
+                        replies[rank] = (False, "The process ended.")
+                    if not replies[rank][0]:
+                        end = min(end, time.monotonic() + 3)
+        failures = [f"Rank {r}: {text}" for r, (ok, text) in sorted(replies.items()) if not ok]
+        if len(replies) < len(self._links):
+            failures.append(
+                f"Only ranks {list(replies)} answered.\n{self._log.read_text()[-3000:]}"
+            )
+            self.close()
+        self._signal(signal.SIGSTOP if self.alive else 0)
+        assert not failures, "\n".join(failures)
+        return [replies[rank][1] for rank in sorted(replies)]
+
+    def close(self):
+        if self.alive:
+            self.alive = False
+            end_tree(self._process)
+            self._folder.cleanup()
+
+
+def serve(address):
+    import dynamic_embedding as de
+
+    de.init(timeout=7200)
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(address)
+        link = Connection(client.detach())
+    link.send((de.rank(), os.getpid()))
+    while True:
+        request = link.recv_bytes()
+        try:
+            function, arguments, keywords = cloudpickle.loads(request)
+            reply = cloudpickle.dumps((True, function(*arguments, **keywords)))
+        except BaseException:
+            reply = cloudpickle.dumps((False, traceback.format_exc()))
+        link.send_bytes(reply)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

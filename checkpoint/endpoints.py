@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from dynamic_embedding import private_apis
-from dynamic_embedding.frozen import NotExported
+from dynamic_embedding.guards import ExportGuard
 from dynamic_embedding.shadow import dense, tables_of
 
 
@@ -16,8 +16,8 @@ def build(
 ) -> tuple[tf.Module, dict[str, Any]]:
     """Returns the object to save and its signatures, none of which is traced yet.
 
-    Tracing must wait for `tf.saved_model.save`. There TensorFlow keeps traces apart from all others,
-    so a `tf.function` inside the model neither brings native lookups in nor takes frozen ones out.
+    Tracing must wait for `tf.saved_model.save`. TensorFlow keeps its traces apart, so a
+    `tf.function` inside the model neither brings native lookups in nor takes frozen ones out.
     """
     root = tf.Module()
     given = signatures if isinstance(signatures, Mapping) else {"serving_default": signatures}
@@ -90,4 +90,4 @@ def _resources(model: keras.Layer) -> list[Any]:
         elif isinstance(value, tf.Module):
             pending += tf.train.TrackableView(value).descendants()
     kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset, tf.Variable)
-    return [v for v in found.values() if isinstance(v, kinds) and not isinstance(v, NotExported)]
+    return [v for v in found.values() if isinstance(v, kinds) and not isinstance(v, ExportGuard)]

@@ -107,7 +107,8 @@ class _Restore:
             if (was.dim, was.key_dtype) != (now.dim, now.key_dtype):
                 raise self._refuse(
                     f"table '{theirs}' was saved with width {was.dim} and key type "
-                    f"{was.key_dtype}, but the model's has width {now.dim} and key type {now.key_dtype}."
+                    f"{was.key_dtype}, but the model's has width {now.dim} and key type "
+                    f"{now.key_dtype}."
                 )
             self.tables.append((was, now))
 

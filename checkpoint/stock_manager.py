@@ -1,13 +1,15 @@
 """Lets the stock `tf.train.CheckpointManager` drive our checkpoint, through its private `_write`.
 
 That manager prunes by deleting `<path>.index`, in a callback. The folders whose index it deleted
-are removed afterwards.
+are removed afterwards, with any that a crash kept it from listing.
 """
 
 import inspect
 import json
 from collections.abc import Callable
 from typing import Any
+
+import tensorflow as tf
 
 from dynamic_embedding import job, roll_call
 from dynamic_embedding.checkpoint import files, folders
@@ -20,9 +22,8 @@ class StockManagerShim:
     def _write(self, file_prefix: str, options: Any = None) -> str:
         path, group = files.normalize(file_prefix), job.world()
         prefix = path.rpartition("-")[0]
-        roll_call.on_first_rank(group, PURPOSE, lambda: folders.tidy_numbered(prefix))
+        roll_call.on_first_rank(group, PURPOSE, lambda: _prepare(prefix, path))
         self._save_as(path, writer="stock_manager")
-        roll_call.on_first_rank(group, PURPOSE, lambda: _note_indexed(prefix))
         roll_call.on_every_rank(group, PURPOSE, lambda: run_callbacks(options, file_prefix))
         roll_call.on_first_rank(group, PURPOSE, lambda: _sweep(prefix))
         return file_prefix
@@ -34,18 +35,32 @@ def run_callbacks(options: Any, path: str) -> None:
         callback(*[path][: len(inspect.signature(callback).parameters)])
 
 
-def _noted(prefix: str) -> list[int]:
-    return json.loads(files.read(f"{prefix}.pruning")) if files.exists(f"{prefix}.pruning") else []
+def _notes(prefix: str) -> dict[str, list[str]]:
+    if not files.exists(f"{prefix}.pruning"):
+        return {"indexed": [], "new": []}
+    return json.loads(files.read(f"{prefix}.pruning"))
 
 
-def _note_indexed(prefix: str) -> None:
-    """Records what may be pruned, so that a crash while pruning leaves nothing for good."""
-    numbers = {*_noted(prefix), *folders.numbered(prefix, ".index")}
-    files.replace(f"{prefix}.pruning", json.dumps(sorted(numbers)).encode())
+def _prepare(prefix: str, path: str) -> None:
+    """Notes what may have to go, so that a crash before the sweep leaves nothing for good."""
+    folders.tidy_numbered(prefix)
+    notes = _notes(prefix)
+    notes["indexed"] += map(files.name, folders.numbered(prefix, ".index").values())
+    notes["new"] = [name for name in notes["new"] if name not in _listed(prefix)]
+    notes["new"] += [] if folders.is_checkpoint(path) else [files.name(path)]
+    files.make_folder(files.parent(prefix))
+    files.replace(f"{prefix}.pruning", json.dumps(notes).encode())
+
+
+def _listed(prefix: str) -> list[str]:
+    state = tf.train.get_checkpoint_state(files.parent(prefix))
+    return [files.name(path) for path in state.all_model_checkpoint_paths] if state else []
 
 
 def _sweep(prefix: str) -> None:
-    for path in (f"{prefix}-{number}" for number in _noted(prefix)):
-        if folders.is_checkpoint(path) and not files.exists(f"{path}.index"):
+    notes, listed = _notes(prefix), _listed(prefix)
+    for path in filter(folders.is_checkpoint, folders.numbered(prefix).values()):
+        pruned = files.name(path) in notes["indexed"] and not files.exists(f"{path}.index")
+        if pruned or (files.name(path) in notes["new"] and files.name(path) not in listed):
             folders.delete(path)
     files.remove(f"{prefix}.pruning")

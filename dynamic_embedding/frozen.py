@@ -25,10 +25,6 @@ def tracing_export() -> Iterator[None]:
         _local.active = False
 
 
-class NotExported:
-    """Marks what a layer holds that an export must leave out."""
-
-
 class FrozenRows:
     """All ranks' rows of one table as two variables, which are empty except during an export.
 

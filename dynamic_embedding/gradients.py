@@ -14,7 +14,7 @@ from dynamic_embedding.shadow import Shadow
 
 
 class RowGradients(NamedTuple):
-    """For each table, the distinct keys `[n]` that this rank owns and their gradients `[n, dim]`."""
+    """By table: the distinct keys `[n]` that this rank owns, and their gradients `[n, dim]`."""
 
     keys: list[tf.Tensor]
     values: list[tf.Tensor]
@@ -51,7 +51,7 @@ def average_rows(
     received, sizes = tf.zeros([0], tf.int64), tf.zeros([1], tf.int32)
     if group.size > 1:
         sent = ops.dynamic_embedding_pack_gradients(**common)
-        received, sizes = group.all_to_all(*sent, name=channel.name, purpose="exchange gradients")
+        received, sizes = group.all_to_all(sent, channel.name, "exchange gradients")
     keys, values, any_stop = ops.dynamic_embedding_merge_gradients(
         received=received, received_sizes=sizes, **common
     )

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -35,9 +35,10 @@ class Group:
     horovod: Any = None
 
     def all_to_all(
-        self, data: tf.Tensor, sizes: tf.Tensor, name: str, purpose: str
+        self, messages: Sequence[tf.Tensor], name: str, purpose: str
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Sends `sizes[r]` entries of `data` to rank r. Returns what arrived, and its sizes."""
+        """Of `(data, sizes)`, sends `sizes[r]` entries to rank r. Returns the same of arrivals."""
+        data, sizes = messages
         if self.size == 1:
             return data, sizes
         with self._waiting(purpose):

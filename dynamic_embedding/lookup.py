@@ -72,7 +72,7 @@ def _fetch(
         **common,
     )
     if group.size > 1:
-        requests, sizes = group.all_to_all(*messages, name=channel.name, purpose=purpose)
+        requests, sizes = group.all_to_all(messages, channel.name, purpose)
         # An owner reads its own keys in the last op, so with two ranks only one asks here.
         may_repeat = group.size > 2 or not traffic.with_unique
         replies = ops.dynamic_embedding_serve_rows(
@@ -83,7 +83,7 @@ def _fetch(
             turn=channel.turn,
             **common,
         )
-        messages = list(group.all_to_all(*replies, name=f"rows of {name}", purpose=purpose))
+        messages = list(group.all_to_all(replies, f"rows of {name}", purpose))
     rows = ops.dynamic_embedding_assemble_rows(
         keys=keys,
         ticket=ticket,

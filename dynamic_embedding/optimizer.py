@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from dynamic_embedding import gradients, job, private_apis, replicas, roll_call
+from dynamic_embedding.guards import CheckpointGuard
 from dynamic_embedding.lookup import CONTROL_FLOW_ADVICE
 from dynamic_embedding.native import ops
 from dynamic_embedding.optimizer_rules import LOSS_SCALING, check_options, rule_of
@@ -30,6 +31,8 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
         optimizer: A Keras optimizer, or its name. `learning_rate` and `iterations` are its own.
         sparse_optimizer: A second one for the tables. Each then clips its own gradients.
     """
+
+    built: bool
 
     def __init__(self, optimizer: Any, *, sparse_optimizer: Any = None) -> None:
         inner = _unwrapped(optimizer)
@@ -105,6 +108,7 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
         self._trainer = next(_trainers)
         for table in tables.values():
             table.storage.reset_state(rule.columns(table.dim), self._trainer)
+            self._checkpoint_guard = CheckpointGuard(table.name)
         self._known = tuple(variables)
         self.built = True
         _built.add(self)
@@ -201,7 +205,7 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         raise ValueError(
-            "set_weights cannot carry the optimizer state of a table's rows. Use de.train.Checkpoint."
+            "set_weights cannot carry the rows' optimizer state. Use de.train.Checkpoint."
         )
 
     def save_own_variables(self, store: Any) -> None:

@@ -3,10 +3,12 @@
 `checkpoint/stock_manager.py` holds the one private method that TensorFlow calls on us.
 """
 
+import traceback
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.eager import record
@@ -35,6 +37,18 @@ def decays(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> b
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """Returns `model` and every layer inside it, however it is held."""
     return list(model._flatten_layers())
+
+
+def outermost_caller(layer: keras.Layer) -> keras.Layer:
+    """During a layer's `call`, returns the model whose call it is part of, or else the layer."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return layer if context is None else context.entry_layer
+
+
+def is_saving_legacy_h5() -> bool:
+    """Whether the caller runs inside Keras's old HDF5 writer, which has no hook for layers."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.endswith(".legacy_h5_format") for module in modules)
 
 
 def higher_is_better(metric: keras.Metric) -> bool | None:

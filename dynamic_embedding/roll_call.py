@@ -149,7 +149,7 @@ def _call(group: Group, mine: int, purpose: str, payload: Any) -> list[np.ndarra
     message = np.concatenate([[mine], words])
     with tf.init_scope():
         data = tf.constant(np.tile(message, group.size))
-        received, sizes = group.all_to_all(data, [len(message)] * group.size, ROLL_CALL, purpose)
+        received, sizes = group.all_to_all((data, [len(message)] * group.size), ROLL_CALL, purpose)
         messages = np.split(received.numpy(), np.cumsum(sizes.numpy())[:-1])
     messages[group.rank] = message
     return messages

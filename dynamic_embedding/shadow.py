@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dynamic_embedding import private_apis
 from dynamic_embedding.table import Variable, by_name
 
 _shadows: "weakref.WeakValueDictionary[int, Shadow]" = weakref.WeakValueDictionary()
@@ -18,7 +19,8 @@ class TableWeight(keras.Variable):
     def __init__(self, table: Variable, role: str, **options: Any) -> None:
         name = f"{re.sub(r'[^A-Za-z0-9_]', '_', table.name)}_{role}"
         with tf.init_scope():
-            super().__init__("zeros", name=name, autocast=False, **options)
+            # An empty table hashes to 0, so a stamp that is read as a plain tensor matches none.
+            super().__init__("ones", name=name, autocast=False, **options)
         self.table = table
 
 
@@ -54,6 +56,14 @@ class Stamp(TableWeight):
     def numpy(self) -> np.ndarray:
         return np.asarray(self.table.storage.digest())
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if private_apis.is_saving_legacy_h5():
+            raise ValueError(
+                f"The legacy .h5 format would lack the rows of table '{self.table.name}'. "
+                "Use a .keras file or de.train.Checkpoint."
+            )
+        return np.asarray(self.numpy(), dtype)
+
     def assign(self, value: Any) -> Any:
         problem = (
             f"These weights belong with other rows than table '{self.table.name}' holds now, and "
@@ -61,7 +71,9 @@ class Stamp(TableWeight):
             "table have been set already. Use de.train.Checkpoint, or "
             "de.keras.callbacks.ModelCheckpoint(save_best_only=True)."
         )
-        value = tf.cast(value, tf.int64)
+        value = tf.cast(
+            value.table.storage.digest() if isinstance(value, Stamp) else value, tf.int64
+        )
         if not tf.executing_eagerly():
             tf.debugging.assert_equal(value, self.table.storage.digest(), problem)
         elif int(value) != int(self.table.storage.digest()):

@@ -1,4 +1,4 @@
-"""Spreads one rank's wish to stop to all, inside the gradient exchange, so that it costs nothing."""
+"""Spreads one rank's wish to stop to all, inside the gradient exchange: it needs no collective."""
 
 import functools
 
@@ -25,7 +25,7 @@ def record(group: Group, any_rank: tf.Tensor) -> None:
 
 
 def is_agreed(group: Group, wish: bool) -> bool:
-    """Call between steps. It turns true on all ranks at once, a step after one of them wishes it."""
+    """Call between steps. It turns true on all ranks at once, a step after one wishes it."""
     if group.size == 1:
         return wish
     if wish:

@@ -78,7 +78,7 @@ class Variable:
         wanted = keys.shape.concatenate([self.dim])
         if not rows.shape.is_compatible_with(wanted):
             raise ValueError(
-                f"Table '{self.name}' needs values of shape {wanted} for these keys, not {rows.shape}."
+                f"Table '{self.name}' needs values of shape {wanted} here, not {rows.shape}."
             )
         keys, rows = tf.reshape(keys, [-1]), tf.reshape(rows, [-1, tf.shape(rows)[-1]])
         ops.dynamic_embedding_upsert(

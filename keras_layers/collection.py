@@ -116,7 +116,8 @@ def _check(tables: Any, features: Any) -> dict[str, FeatureConfig]:
             raise ValueError(f"Feature '{name}' needs a table's name or a de.FeatureConfig.")
         if config.table not in tables:
             raise ValueError(
-                f"Feature '{name}' names the table '{config.table}', which is not among {list(tables)}."
+                f"Feature '{name}' names the table '{config.table}', "
+                f"which is not among {list(tables)}."
             )
         kind = str if tables[config.table].key_dtype == "string" else int
         if config.padding_id is not None and type(config.padding_id) is not kind:

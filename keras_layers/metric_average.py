@@ -23,6 +23,7 @@ class MetricAverage(keras.callbacks.Callback):
     def __init__(self) -> None:
         super().__init__()
         self._training = False
+        self._means: list[tuple[keras.metrics.Mean, Any, Any]] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._training = True
@@ -30,6 +31,16 @@ class MetricAverage(keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._attach()
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        means = [m for m in self.model.metrics if isinstance(m, keras.metrics.Mean)]
+        self._means = [(mean, mean.total.numpy(), mean.count.numpy()) for mean in means]
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        # Keras can give an empty batch, such as `align` pads with, a NaN loss of weight zero.
+        for mean, total, count in self._means:
+            if mean.count.numpy() == count:
+                mean.total.assign(total)
 
     def on_test_end(self, logs: Any = None) -> None:
         if not self._training:
@@ -52,10 +63,11 @@ class MetricAverage(keras.callbacks.Callback):
     # validates. So for the length of the run, the model itself is asked for merged results.
     def _attach(self) -> None:
         if job.size() > 1:
-            vars(self.model)["get_metrics_result"] = self._merged_results
+            self.model.get_metrics_result = self._merged_results
 
     def _detach(self) -> None:
-        vars(self.model).pop("get_metrics_result", None)
+        if "get_metrics_result" in vars(self.model):
+            del self.model.get_metrics_result
 
     def _merged_results(self) -> dict[str, Any]:
         model, group = self.model, job.world()

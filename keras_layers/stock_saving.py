@@ -1,48 +1,16 @@
-"""Makes the stock ways of saving carry the tables or raise. Left alone, they drop the rows."""
+"""Carries tables in `.keras` and `.weights.h5` files."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from dynamic_embedding.errors import CheckpointError
-from dynamic_embedding.frozen import NotExported
 from dynamic_embedding.storage import WEIGHTS, Storage, chunk_rows
 from dynamic_embedding.table import Variable
 
 FORMAT_VERSION = 1
-
-
-class CheckpointGuard(tf.train.experimental.PythonState):
-    """Stops `tf.train.Checkpoint` before it writes anything."""
-
-    def __init__(self, table: str) -> None:
-        self._table = table
-
-    def serialize(self) -> NoReturn:
-        raise CheckpointError(
-            f"TensorFlow's own checkpoints and SavedModels would lack the rows of table "
-            f"'{self._table}'. Pass the model itself to de.train.Checkpoint or de.keras.models.save_model."
-        )
-
-    def deserialize(self, string_value: Any) -> NoReturn:
-        self.serialize()
-
-
-class ExportGuard(tf.saved_model.experimental.TrackableResource, NotExported):
-    """Stops `model.export` and `tf.saved_model.save` before they write anything."""
-
-    def __init__(self, table: str) -> None:
-        super().__init__()
-        self._table = table
-
-    def _create_resource(self) -> NoReturn:
-        raise CheckpointError(
-            f"model.export and tf.saved_model.save would lack the rows of table '{self._table}'. "
-            "Use de.keras.models.save_model(model, path)."
-        )
 
 
 def save_tables(tables: Sequence[Variable], store: Any) -> None:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from dynamic_embedding import features, frozen, private_apis, roll_call
 from dynamic_embedding.config import FeatureConfig
+from dynamic_embedding.guards import CheckpointGuard, ExportGuard
 from dynamic_embedding.keras_layers import stock_saving
 from dynamic_embedding.keys import check_dtype
 from dynamic_embedding.lookup import Traffic, lookup
@@ -40,8 +41,8 @@ class TableLayer(keras.Layer):
         self._traffic = traffic
         self._stamps = [Stamp(table) for table in tables]
         self._shadows = [Shadow(table, traffic.wire_dtype) for table in tables]
-        self._checkpoint_guard = stock_saving.CheckpointGuard(tables[0].name)
-        self._export_guard = stock_saving.ExportGuard(tables[0].name)
+        self._checkpoint_guard = CheckpointGuard(tables[0].name)
+        self._export_guard = ExportGuard(tables[0].name)
         self._ranks_agree = False
         for shadow in self._shadows:
             shadow.trainable = self.trainable
@@ -52,6 +53,9 @@ class TableLayer(keras.Layer):
 
     def _look_up(self, inputs: Sequence[Input], training: Any) -> list[Any]:
         self._check_ranks_agree()
+        # TensorFlow does not see a layer that its model holds in a list or a dict.
+        if not hasattr(model := private_apis.outermost_caller(self), "_checkpoint_guard"):
+            model._checkpoint_guard = self._checkpoint_guard
         tables = self._tables()
         used = list(dict.fromkeys(given.config.table for given in inputs))
         prepared = [
@@ -67,7 +71,7 @@ class TableLayer(keras.Layer):
             for given in inputs
         ]
         shadows = {shadow.table.name: shadow for shadow in self._shadows}
-        # Keras does not tell a layer that it is training if the model's `call` has no such argument.
+        # Keras does not tell a layer that it is training if the model's `call` does not ask.
         if training is None:
             training = private_apis.is_recording_gradients()
         # A frozen table will never store its initial rows, so it reads as it will when serving.
@@ -103,7 +107,8 @@ class TableLayer(keras.Layer):
 
 def _summary(table: Variable) -> str:
     initial = table.storage.initial
-    return f"{initial.distribution}({sorted(set(initial.mean))}, {initial.spread}, seed {initial.seed})"
+    means = sorted(set(initial.mean))
+    return f"{initial.distribution}({means}, {initial.spread}, seed {initial.seed})"
 
 
 def _placeholder_ids(ids: Any, key_dtype: str) -> Any:

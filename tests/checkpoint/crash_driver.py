@@ -43,7 +43,7 @@ def saver(kind, folder):
 
 
 def die_at(is_fatal, folder):
-    """Sends this process SIGKILL before the change to `folder` for which `is_fatal(event, path)`."""
+    """Kills this process before the change to `folder` for which `is_fatal(event, path)`."""
 
     def watch(event, arguments):
         changes = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "ctypes.dlopen")

@@ -69,8 +69,9 @@ def test_sigkill_of_either_of_two_ranks(tmp_path, kind, victim, event, path, ver
     program = f"""
         from tests.checkpoint.crash_driver import *
         save = saver({kind!r}, {str(folder)!r})
+        is_fatal = lambda event, path: event == {event!r} and path.endswith({path!r})
         if de.rank() == {victim}:
-            die_at(lambda event, path: event == {event!r} and path.endswith({path!r}), {str(folder)!r})
+            die_at(is_fatal, {str(folder)!r})
         save(2)
     """
     code, output = run_script(2, program, tmp_path)

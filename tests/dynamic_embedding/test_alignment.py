@@ -62,12 +62,14 @@ def with_batch_norm():
     return model
 
 
-def test_padding_leaves_out_nothing_in_evaluate_and_predict(ranks):
+@pytest.mark.parametrize("eager", [False, True])
+def test_padding_leaves_out_nothing_in_evaluate_and_predict(ranks, eager):
     ids, labels = np.arange(23), np.linspace(0, 1, 23, dtype="float32")
     shares = [slice(0, 18), slice(18, 23), slice(0, 0)]
 
     def work():
-        model, mine = trained(), shares[de.rank()] if de.size() > 1 else slice(None)
+        model = trained(compile_options={"run_eagerly": eager})
+        mine = shares[de.rank()] if de.size() > 1 else slice(None)
         data = tf.data.Dataset.from_tensor_slices((ids[mine], labels[mine])).batch(4)
         data = de.data.align(data, mode="pad")
         loss = model.evaluate(data, verbose=0, callbacks=[de.keras.callbacks.MetricAverage()])

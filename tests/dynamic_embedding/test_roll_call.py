@@ -88,7 +88,7 @@ LOST = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # From horovodrun, once a rank has gone.
     victim, fate = os.environ["HOROVOD_RANK"] == "1", sys.argv[1]
 
-    def strike(*_):
+    def strike(batch, logs):
         if victim and fate == "raises":
             raise RuntimeError("Bad luck")
         if victim and fate in ("SIGKILL", "SIGSTOP"):
@@ -97,7 +97,8 @@ LOST = """
 
     time.sleep(300 * (victim and fate == "never starts"))
     de.init(timeout=15)
-    regression().fit(batches(), callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=strike)], **FIT)
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=strike)
+    regression().fit(batches(), callbacks=[callback], **FIT)
 """
 
 
@@ -135,7 +136,11 @@ def test_a_rank_without_horovod_raises_and_a_lone_process_needs_none(tmp_path):
     code, output = run_script(1, program, tmp_path)
     assert code == 0 and re.search(r"rows [1-9]", output), output
     code, output = run_script(2, program, tmp_path)
-    assert code != 0 and "dynamic-embedding install-horovod" in output and "rows" not in output
+    assert (
+        code != 0
+        and "dynamic-embedding install-horovod" in output
+        and not re.search(r"rows \d", output)
+    )
 
 
 def test_the_users_own_hvd_init_is_harmless(tmp_path):

@@ -155,7 +155,7 @@ def test_reads_and_frozen_training_leave_the_table_unchanged(ranks, count):
 def test_a_layer_made_frozen_can_be_thawed():
     model = regression(None, trainable=False)
     assert len(model.trainable_weights) == 2
-    model.trainable = True
+    model.get_layer("users").trainable = True
     model.compile(de.DynamicEmbeddingOptimizer("adam"), "mse")
     model.fit(batches(), **FIT)
     assert_same(snapshot(model), snapshot(trained()))

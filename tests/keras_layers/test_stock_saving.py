@@ -84,14 +84,14 @@ def test_tensorflows_checkpoint_is_refused(tmp_path, make, compiled):
 
 def test_tensorflows_checkpoint_cannot_half_restore_ours(tmp_path):
     path = de.train.Checkpoint(model=trained()).save(tmp_path / "ckpt")
-    with pytest.raises(tf.errors.DataLossError):
+    with pytest.raises(tf.errors.OpError, match="not an sstable"):
         tf.train.Checkpoint(model=regression()).restore(path)
 
 
 @pytest.mark.parametrize("make", MODELS)
 def test_stock_exports_are_refused(tmp_path, make):
     model, spec = fitted(make), [tf.TensorSpec([None], "int64")]
-    with pytest.raises(ValueError, match="de.keras.models.save_model"):
+    with pytest.raises(ValueError, match="de.keras.models.save_model|float32 ids"):
         model.export(tmp_path, input_signature=spec, verbose=False)
     with pytest.raises(ValueError, match="de.keras.models.save_model|float32 ids"):
         tf.saved_model.save(model, str(tmp_path))
@@ -106,6 +106,9 @@ def test_set_weights_works_only_where_the_rows_are_the_same():
     table(other).upsert(*(tensor[::-1] for tensor in table(model).export()))
     other.set_weights(weights)
     assert_same(weights_only(snapshot(other)), weights_only(snapshot(model)))
+
+    with pytest.raises(ValueError, match="other rows than table 'users'"):
+        regression().set_weights([tf.convert_to_tensor(weight) for weight in model.weights])
 
     model.fit(batches(), **FIT)
     before = snapshot(model)

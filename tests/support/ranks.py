@@ -83,7 +83,7 @@ def caught(function, *arguments, **keywords):
 
 
 class Pool(Alone):
-    """Ranks that run the functions sent to them. They run under `python -O` when there are three."""
+    """Ranks that run the functions sent to them. Three of them run under `python -O`."""
 
     def __init__(self, count):
         self._folder = tempfile.TemporaryDirectory()

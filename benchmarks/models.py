@@ -1,0 +1,83 @@
+"""The same model in each library: embeddings, Flatten, Dense(1) and Adam."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from benchmarks.workloads import Workload
+
+
+def ours(workload: Workload) -> Any:
+    import keras
+
+    import dynamic_embedding as de
+
+    inputs = _inputs(keras, workload)
+    if workload.tables == 1 and not workload.pooled:
+        rows = [de.keras.layers.HvdAllToAllEmbedding(workload.dim, name="table")(inputs["t0"])]
+    else:
+        combiner = "sum" if workload.pooled else None
+        layer = de.keras.layers.EmbeddingCollection(
+            {name: de.TableConfig(workload.dim) for name in inputs},
+            {name: de.FeatureConfig(name, combiner=combiner) for name in inputs},
+        )
+        rows = list(layer(inputs).values())
+    return _finish(keras, inputs, rows, de.DynamicEmbeddingOptimizer(keras.optimizers.Adam(0.001)))
+
+
+def no_table(workload: Workload) -> Any:
+    """The floor: constant rows of the same shape, so no lookup and no gradient for them."""
+    import keras
+
+    import dynamic_embedding as de
+
+    inputs = _inputs(keras, workload)
+    shape = (workload.batch, 1 if workload.pooled else workload.ids_per_example, workload.dim)
+    constant = tf.Variable(tf.random.normal(shape), trainable=False)
+    stand_in = lambda: keras.layers.Lambda(lambda _: constant.read_value(), shape[1:])  # noqa: E731
+    rows = [stand_in()(ids) for ids in inputs.values()]
+    return _finish(keras, inputs, rows, de.DynamicEmbeddingOptimizer(keras.optimizers.Adam(0.001)))
+
+
+def tfra(workload: Workload) -> Any:
+    import horovod.tensorflow as hvd
+    from tensorflow_recommenders_addons import dynamic_embedding as de
+
+    keras = tf.keras
+    hvd.init()
+    inputs, rows = _inputs(keras, workload), []
+    for name, ids in inputs.items():
+        # In one process, the plain layer spares the peer its routing.
+        kind = de.keras.layers.HvdAllToAllEmbedding if hvd.size() > 1 else de.keras.layers.Embedding
+        # This saver writes tables in pieces, for any number of ranks.
+        saver = de.FileSystemSaver(proc_size=hvd.size(), proc_rank=hvd.rank())
+        creator = de.CuckooHashTableCreator(saver=saver)
+        layer = kind(
+            embedding_size=workload.dim, name=f"table_{name}", with_unique=True, kv_creator=creator
+        )
+        if workload.pooled:  # Its sharded layer takes no ragged ids.
+            rows.append(tf.math.segment_sum(layer(ids.flat_values), ids.value_rowids()))
+        else:
+            rows.append(layer(ids))
+    adam = keras.optimizers.legacy.Adam(0.001)
+    return _finish(
+        keras, inputs, rows, de.DynamicEmbeddingOptimizer(adam, synchronous=hvd.size() > 1)
+    )
+
+
+def _inputs(keras: Any, workload: Workload) -> dict[str, Any]:
+    shape = (None if workload.pooled else workload.ids_per_example,)
+    return {
+        f"t{i}": keras.Input(shape, dtype="int64", name=f"t{i}", ragged=workload.pooled)
+        for i in range(workload.tables)
+    }
+
+
+def _finish(keras: Any, inputs: dict[str, Any], rows: list[Any], optimizer: Any) -> Any:
+    joined = keras.layers.Concatenate()(rows) if len(rows) > 1 else rows[0]
+    model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Flatten()(joined)))
+    model.compile(optimizer, loss="mse")
+    return model
+
+
+BUILDERS = {"ours": ours, "no table": no_table, "tfra": tfra}

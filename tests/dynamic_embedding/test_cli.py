@@ -1,0 +1,31 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from dynamic_embedding import cli, install_horovod
+from tests.support.ranks import run
+
+
+def test_doctor_reports_a_working_installation():
+    code, output = run([Path(sys.executable).with_name("dynamic-embedding"), "doctor"])
+    assert code == 0, output
+    for finding in ("TensorFlow 2.", "CPU path: ", "built with Gloo", "2 ranks: right"):
+        assert finding in output
+
+
+def test_doctor_says_how_to_get_horovod(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "horovod.tensorflow", None)
+    assert cli.main(["doctor"]) == 1
+    assert "To mend it: dynamic-embedding install-horovod" in capsys.readouterr().out
+
+
+def test_installing_horovod_again_does_nothing(capsys):
+    assert cli.main(["install-horovod"]) == 0
+    assert "already built" in capsys.readouterr().out
+
+
+def test_a_source_archive_with_another_hash_is_not_unpacked(tmp_path):
+    (archive := tmp_path / "horovod.tar.gz").write_bytes(b"something else")
+    with pytest.raises(install_horovod.InstallError, match="not the expected 92a43f5a"):
+        install_horovod.unpack(archive, tmp_path)

@@ -1,0 +1,72 @@
+import re
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from demo import movielens
+from tests.support.ranks import ROOT, launcher, run
+
+
+@pytest.fixture
+def ratings(tmp_path):
+    """Made-up ratings that a user's and a movie's bias explain."""
+    rng = np.random.default_rng(0)
+    users, movies = rng.integers(1, 30, 4001), rng.integers(1, 40, 4001)
+    table = pd.DataFrame({"userId": users * 10**15, "movieId": movies})
+    table["rating"], table["timestamp"] = 2.5 + users % 2 + movies % 2, range(len(table))
+    table.to_csv(tmp_path / "ratings.csv", index=False)
+    return tmp_path / "ratings.csv"
+
+
+def test_ratings_demo_learns_on_two_ranks_and_serves_in_a_fresh_process(ratings, tmp_path):
+    options = ["--ratings", ratings, "--output", tmp_path, "--learning-rate", 0.05, "--epochs", 8]
+    code, output = run([*launcher(2), ROOT / "demo/ratings.py", *options])
+    assert code == 0, output
+    code, output = run([sys.executable, ROOT / "demo/serve_ratings.py", *options, "--user", 7])
+    assert code == 0, output
+    rmse = float(re.search(r"test RMSE (\d\.\d{4})", output)[1])
+    assert rmse < 0.2  # The mean alone gives 0.71.
+    assert rmse == pytest.approx(np.loadtxt(tmp_path / "curve.csv", delimiter=",")[-1, 2], abs=1e-4)
+    assert [int(movie) % 2 for movie in re.findall(r"movie (\d+)", output)] == [1] * 5
+    assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ranking_demo_keeps_up_with_stock_keras(ratings, tmp_path):
+    code, output = run(
+        [*launcher(2), ROOT / "demo/ranking.py", "--ratings", ratings, "--output", tmp_path]
+    )
+    assert code == 0, output
+    ours, stock = map(float, re.findall(r"test AUC (\S+)", output))
+    assert ours > 0.95 and ours > stock - 0.005
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(",", ";").replace(".5", ",5").upper(),
+        lambda text: "My ratings, 2016\n\n" + text.replace("\n", "\n,,,\n", 3),
+        lambda text: text.partition("\n")[2].replace(",", "::"),
+        lambda text: "\n".join("\t".join(line.split(",")[::-1]) for line in text.splitlines()),
+    ],
+)
+def test_files_as_people_save_them_read_the_same(ratings, rewrite):
+    clean = movielens.load(ratings)
+    ratings.write_text(rewrite(ratings.read_text()), newline="")
+    pd.testing.assert_frame_equal(movielens.load(ratings), clean)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("1.2E+15,2,3,4", "line 4003: the user is '1.2E\\+15'"),
+        ("1,2", "line 4003: the rating is ''"),
+        ("1,2,3,4,5", "line 4003"),
+    ],
+)
+def test_a_wrong_row_is_named(ratings, row, message):
+    ratings.write_text(f"{ratings.read_text()}{row}\n")
+    with pytest.raises(SystemExit, match=message):
+        movielens.load(ratings)

@@ -112,6 +112,7 @@ def saving(run: Runner) -> None:
                 *(library, f"{rows:,}", f"{save['bytes'] / MB:,.0f}", f"{save['seconds']:.2f}"),
                 *(f"{save['seconds'] / save['numpy_seconds']:.2f}", f"{save['extra'] / MB:.0f}"),
                 *(f"{restore['seconds']:.2f}", f"{restore['extra'] / MB:.0f}"),
+                f"{restore['bytes_per_row']:.0f}",
             ]
         )
         if load := r.get("load"):
@@ -123,7 +124,8 @@ def saving(run: Runner) -> None:
                 ]
             )
     table(
-        "library | rows | MB | save, s | save / NumPy | extra MB | restore, s | extra MB",
+        "library | rows | MB | save, s | save / NumPy | extra MB | restore, s | extra MB | "
+        "kept, B/row",
         checkpoints,
     )
     table(

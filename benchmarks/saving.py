@@ -21,11 +21,11 @@ ROUNDS = 3
 
 
 def timed(work: Callable[[], object]) -> tuple[float, int]:
-    """Returns the seconds taken, and the most memory held beyond what is held before or after."""
+    """Returns the seconds taken, and the most memory held beyond what was held before."""
     before, start = measure.memory(), time.perf_counter()
     measure.reset_peak()
     work()
-    return time.perf_counter() - start, measure.memory("VmHWM") - max(before, measure.memory())
+    return time.perf_counter() - start, measure.memory("VmHWM") - before
 
 
 def train(model: Any, rows: int) -> None:
@@ -80,10 +80,12 @@ def restore(library: str, rows: int, folder: Path) -> None:
     if library == "tfra":  # It has tables for the optimizer's state only after a step.
         model.fit({"t0": np.zeros((1, 1), np.int64)}, np.ones((1, 1)), verbose=0)
     checkpoint = checkpoint_of(library, model)
-    seconds, extra = timed(lambda: checkpoint.restore(tf.train.latest_checkpoint(folder / "run")))
+    before = measure.memory()
+    seconds, peak = timed(lambda: checkpoint.restore(tf.train.latest_checkpoint(folder / "run")))
     if size_of(model) != rows:
         sys.exit(f"{library} restored {size_of(model):,} of {rows:,} rows.")
-    measure.report(seconds=seconds, extra=extra)
+    kept = measure.memory() - before
+    measure.report(seconds=seconds, extra=peak - kept, bytes_per_row=kept / rows)
 
 
 def export(library: str, rows: int, folder: Path) -> None:

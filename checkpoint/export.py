@@ -144,7 +144,9 @@ def _freeze(table: Variable, scratch: str, others: list[manifest.Part]) -> None:
             for some_keys, columns in parts.read(scratch, saved, number, [WEIGHTS]):
                 add(some_keys, columns)
     order = np.argsort(keys)
+    # One step at a time, so that no more than two copies of the rows are alive.
     rows = rows.take(np.append(order, len(keys)), axis=0)
+    rows = tf.constant(rows)
     table.frozen.hold(keys[order], rows)
 
 

@@ -39,7 +39,7 @@ def this_ranks_rows(ratings: pd.DataFrame) -> tf.data.Dataset:
 
 def main() -> None:
     parser = movielens.options(__doc__)
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--size", type=int, default=64, help="floats in a vector")
     parser.add_argument("--l2", type=float, default=0.1)
     parser.add_argument("--learning-rate", type=float, default=0.005)

@@ -44,12 +44,12 @@ class FrozenRows:
             )
 
     def allocate(self, count: int) -> np.ndarray:
-        """Returns the array for `hold`, whose first `count` rows the caller fills."""
+        """Returns an array of rows for `hold`, whose first `count` rows the caller fills."""
         rows = np.empty([count + 1, len(self._default_row)], np.float32)
         rows[count] = self._default_row
         return rows
 
-    def hold(self, sorted_keys: np.ndarray, rows: np.ndarray) -> None:
+    def hold(self, sorted_keys: np.ndarray, rows: tf.Tensor) -> None:
         # A last entry, for the default row, gives every search a place to end.
         self.variables[0].assign(np.append(sorted_keys, np.iinfo(np.int64).max))
         self.variables[1].assign(rows)

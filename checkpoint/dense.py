@@ -32,9 +32,13 @@ def write(folder: str, path: str, variables: Sequence[Any]) -> File:
 
 
 def non_finite(variables: Sequence[Any]) -> list[str]:
-    """Returns the labels of the variables that hold a NaN or an infinity."""
-    floats = [v for v in variables if tf.as_dtype(v.dtype).is_floating]
-    return [replicas.label(v) for v in floats if not np.isfinite(replicas.to_numpy(v)).all()]
+    """Returns the labels of the variables with a NaN, or with an infinity if they are trained."""
+
+    def is_bad(variable: Any) -> bool:
+        values = replicas.to_numpy(variable)
+        return bool((~np.isfinite(values) if variable.trainable else np.isnan(values)).any())
+
+    return [replicas.label(v) for v in variables if tf.as_dtype(v.dtype).is_floating and is_bad(v)]
 
 
 def mismatch(saved: manifest.Dense, live: VariableList) -> str | None:

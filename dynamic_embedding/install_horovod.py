@@ -28,6 +28,7 @@ def install(tensorflow_version: str, force: bool = False) -> None:
     label = f"de1.tf{tensorflow_version}"
     if not force and _installed_version() == f"{VERSION}+{label}" and _import_error() is None:
         print(f"Horovod {VERSION} is already built for TensorFlow {tensorflow_version}.")
+        print("To build it with MPI or other HOROVOD_ variables, add --force.")
         return
     with tempfile.TemporaryDirectory(prefix="horovod-build-") as folder:
         work = Path(folder)
@@ -78,20 +79,25 @@ def _download(work: Path) -> Path:
     return work / f"horovod-{VERSION}.tar.gz"
 
 
-def _compile(source: Path, work: Path, label: str) -> None:
+def build_environment(work: Path, label: str) -> dict[str, str]:
+    """Horovod's build variables. The user's own stand, and MPI is built if Horovod finds it."""
     defaults = {
         "HOROVOD_WITH_GLOO": "1",
         "HOROVOD_WITHOUT_PYTORCH": "1",
         "HOROVOD_WITHOUT_MXNET": "1",
         "HOROVOD_CMAKE": str(work / "tools/cmake/data/bin/cmake"),
     }
-    env = {
+    return {
         **{name: value for name, value in defaults.items() if not _user_decided(name)},
         **os.environ,
         "HOROVOD_WITH_TENSORFLOW": "1",
         "HOROVOD_LOCAL_VERSION": label,
         "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}",
     }
+
+
+def _compile(source: Path, work: Path, label: str) -> None:
+    env = build_environment(work, label)
     options = ("-v", "--no-deps", "--no-build-isolation", "--wheel-dir", str(work))
     with tqdm(total=100, bar_format="      {percentage:3.0f}% {bar:30} {elapsed}") as bar:
         _pip("wheel", *options, str(source), env=env, progress=bar)

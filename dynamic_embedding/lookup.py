@@ -35,31 +35,42 @@ class Traffic:
 
 
 def lookup(
-    shadows: Sequence[Shadow], features: Sequence[Feature], traffic: Traffic, training: bool
+    shadows: Sequence[Shadow],
+    features: Sequence[Feature],
+    traffic: Traffic,
+    training: bool,
+    layer: int,
 ) -> list[Any]:
-    """Returns each feature's output, wherever the rows of its keys live."""
+    """Returns each feature's output, wherever the rows of its keys live.
+
+    `layer` is a number that all ranks give this layer. It keeps apart the collectives of two models
+    whose tables have the same names.
+    """
     tables = [shadow.table for shadow in shadows]
     if frozen.is_active():
         return [combine_frozen(tables[f.table].frozen.lookup(f.keys), f) for f in features]
-    keys, rows, positions = _fetch(tables, features, traffic, training)
+    keys, rows, positions = _fetch(tables, features, traffic, training, layer)
     return combine(_with_gradients(shadows, keys, rows), positions, features)
 
 
 def _fetch(
-    tables: Sequence[Variable], features: Sequence[Feature], traffic: Traffic, training: bool
+    tables: Sequence[Variable],
+    features: Sequence[Feature],
+    traffic: Traffic,
+    training: bool,
+    layer: int,
 ) -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
     """Returns each table's keys `[n]` and rows `[n, dim]`, and where each id stands in them."""
     group = tables[0].group
     activity = Activity.TRAINING if training else Activity.PREDICTING
-    identity = [(table.name, table.dim) for table in tables]
     common = {
         "tables": [table.storage.handle for table in tables],
         "rank": group.rank,
         "ranks": group.size,
-        "signature": roll_call.signature(activity, [identity, traffic.wire_dtype]),
+        "signature": roll_call.signature(activity, [layer, [table.name for table in tables]]),
         "narrow_rows": traffic.wire_dtype == "bfloat16",
     }
-    name = f"{tables[0].name} {roll_call.signature(activity, identity) >> 8:x}"
+    name = f"{tables[0].name} in layer {layer}"
     purpose = f"look up table {tables[0].name}"
     channel = roll_call.channel(group, f"keys of {name}")
 

@@ -1,6 +1,7 @@
 """What all layers with tables share: their weights, their lookup, and Keras's ways of saving."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from dynamic_embedding.keys import check_dtype
 from dynamic_embedding.lookup import Traffic, lookup
 from dynamic_embedding.shadow import Shadow, Stamp
 from dynamic_embedding.table import Variable
+
+# All ranks first use their layers together, so these numbers are the same on each.
+_numbers = itertools.count(1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +47,7 @@ class TableLayer(keras.Layer):
         self._shadows = [Shadow(table, traffic.wire_dtype) for table in tables]
         self._checkpoint_guard = CheckpointGuard(tables[0].name)
         self._export_guard = ExportGuard(tables[0].name)
-        self._ranks_agree = False
+        self._number = 0  # Until the ranks have agreed on the layer.
         for shadow in self._shadows:
             shadow.trainable = self.trainable
         self.built = True
@@ -76,7 +80,9 @@ class TableLayer(keras.Layer):
             training = private_apis.is_recording_gradients()
         # A frozen table will never store its initial rows, so it reads as it will when serving.
         training = bool(training) and self.trainable
-        outputs = lookup([shadows[name] for name in used], prepared, self._traffic, training)
+        outputs = lookup(
+            [shadows[name] for name in used], prepared, self._traffic, training, self._number
+        )
         return [tf.cast(output, self.compute_dtype) for output in outputs]
 
     def _output_spec(self, given: Input, ragged: bool = False) -> keras.KerasTensor:
@@ -87,7 +93,7 @@ class TableLayer(keras.Layer):
         return keras.KerasTensor((*leading, table.dim), self.compute_dtype, ragged=ragged)
 
     def _check_ranks_agree(self) -> None:
-        if self._ranks_agree or frozen.is_active() or private_apis.is_inferring_shapes():
+        if self._number or frozen.is_active() or private_apis.is_inferring_shapes():
             return
         tables = self._tables().values()
         options = [
@@ -96,7 +102,7 @@ class TableLayer(keras.Layer):
         group = next(iter(tables)).group
         described = [*options, self._traffic.wire_dtype, {"trainable": self.trainable}]
         roll_call.require_same(group, "use a new layer", "their tables", described)
-        self._ranks_agree = True
+        self._number = next(_numbers) if group.size > 1 else 1
 
     def save_own_variables(self, store: Any) -> None:
         stock_saving.save_tables(list(self._tables().values()), store)

@@ -145,3 +145,13 @@ def test_a_concrete_function_is_refused_with_the_way_out(tmp_path):
     model = regression()
     with pytest.raises(ValueError, match=r"tf.function\(..., input_signature"):
         save_model(model, tmp_path, signatures=tf.function(model).get_concrete_function(IDS))
+
+
+def test_dense_weights_that_are_not_finite_are_refused_unless_they_are_a_fixed_mask(tmp_path):
+    model = regression()
+    model.layers[-1].bias.assign([-np.inf])
+    with pytest.raises(ValueError, match="NaN or infinite values in .*bias"):
+        save_model(model, tmp_path)
+    model.layers[-1].trainable = False
+    save_model(model, tmp_path)
+    assert served(tmp_path, [1]) == -np.inf

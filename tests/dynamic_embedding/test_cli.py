@@ -29,3 +29,11 @@ def test_a_source_archive_with_another_hash_is_not_unpacked(tmp_path):
     (archive := tmp_path / "horovod.tar.gz").write_bytes(b"something else")
     with pytest.raises(install_horovod.InstallError, match="not the expected 92a43f5a"):
         install_horovod.unpack(archive, tmp_path)
+
+
+def test_horovods_own_build_variables_are_honoured(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOROVOD_GPU_OPERATIONS", "NCCL")
+    monkeypatch.setenv("HOROVOD_WITH_PYTORCH", "1")
+    env = install_horovod.build_environment(tmp_path, "label")
+    assert (env["HOROVOD_GPU_OPERATIONS"], env["HOROVOD_WITH_GLOO"]) == ("NCCL", "1")
+    assert not {"HOROVOD_WITHOUT_PYTORCH", "HOROVOD_WITHOUT_MPI"} & set(env)

@@ -1,5 +1,6 @@
 """Lookups and gradients between real ranks."""
 
+import sys
 from unittest import mock
 
 import keras
@@ -123,6 +124,8 @@ def test_other_ways_to_run_fit_give_the_same_model(ranks, options):
 
 
 def test_ranks_that_own_no_key_still_train_save_and_export(ranks, tmp_path):
+    assert ranks(3).run(lambda: sys.flags.optimize) == [1] * 3
+
     def work():
         model = regression()
         model.fit(batches().map(lambda ids, labels: (ids * 0 + 5, labels)), **FIT)
@@ -171,3 +174,31 @@ def test_a_table_that_is_whole_on_each_rank_can_be_used_frozen_only(ranks):
     assert ranks(2).run(train_whole_table, False) == [[[1, 2], [3, 4]]] * 2
     for error in ranks(2).errors(train_whole_table, True):
         assert "'whole' is whole on each of 2 ranks" in error and "HvdAllToAllEmbedding" in error
+
+
+def test_two_models_whose_tables_share_a_name_each_get_their_own_rows(ranks):
+    def work():
+        layers = [Layer(1, name="users") for _ in range(4)]
+        for value, layer in enumerate(layers):
+            layer.params.upsert(np.arange(50), np.full((50, 1), value))
+        together = tf.function(lambda ids: [layer(ids) for layer in layers])
+        return {tuple(np.mean(together(tf.range(50)), axis=(1, 2))) for _ in range(50)}
+
+    assert ranks(2).run(work) == [{(0, 1, 2, 3)}] * 2
+
+
+def test_transfers_that_all_ranks_know_to_be_empty_are_skipped(ranks):
+    def collectives(has_table):
+        layer = Layer(1) if has_table else keras.layers.Dense(1)
+        model = keras.Sequential(
+            [keras.Input((1,), dtype="int64" if has_table else "float32"), layer]
+        )
+        model.compile(de.DynamicEmbeddingOptimizer("sgd"), "mse")
+        batch = (tf.ones([2, 1], model.inputs[0].dtype), tf.ones([2, 1]))
+        (step := tf.function(model.train_step).get_concrete_function(batch))(batch)
+        kinds = [op.type for op in step.graph.get_operations()]
+        return kinds.count("HorovodAlltoall"), kinds.count("HorovodAllreduce")
+
+    assert ranks(3).run(collectives, True) == [(3, 0)] * 3
+    # The all-to-all that is left compares the ranks' step and learning rate.
+    assert ranks(3).run(collectives, False) == [(1, 1)] * 3

@@ -45,7 +45,7 @@ void Vectorized(size_t width, const Loop& loop) {
 }
 
 // How many rows ahead of their use loops prefetch.
-constexpr size_t kLookahead = 12;
+constexpr size_t kLookahead = 20;
 
 // Fetches the start of a row; the hardware follows longer ones by itself.
 __attribute__((always_inline)) inline void PrefetchRow(const float* row, size_t width) {

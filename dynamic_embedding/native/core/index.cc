@@ -21,7 +21,7 @@ __attribute__((always_inline)) inline void Index::PrefetchHome(Key key) const {
   const uint64_t hash = hash_(key);
   const Slot* home = directory_[EntryOf(hash)].slots + Home(hash, capacity_);
   __builtin_prefetch(home);
-  __builtin_prefetch(reinterpret_cast<const char*>(home) + 3 * sizeof(Slot) - 1);
+  __builtin_prefetch(reinterpret_cast<const char*>(home) + kNear * sizeof(Slot) - 1);
 }
 
 void Index::Prefetch(Key key) const { PrefetchHome(key); }
@@ -31,7 +31,16 @@ void Index::Find(Keys keys, Row* rows) const {
   for (size_t i = 0; i < std::min(kAhead, keys.size); ++i) PrefetchHome(keys[i]);
   for (size_t i = 0; i < keys.size; ++i) {
     if (i + kAhead < keys.size) PrefetchHome(keys[i + kAhead]);
-    rows[i] = Locate(keys[i])->row_plus_one - 1;
+    const Key key = keys[i];
+    const uint64_t hash = hash_(key);
+    Slot* slots = directory_[EntryOf(hash)].slots;
+    // Nearly every key is in one of its first slots, but which is unpredictable: look at all.
+    Row found = 0;
+    for (const Slot& slot :
+         Span<Slot>(slots + std::min(Home(hash, capacity_), capacity_ - kNear), kNear)) {
+      found |= slot.row_plus_one & -Row{slot.key == key};
+    }
+    rows[i] = (found ? found : Probe(slots, capacity_, hash, key)->row_plus_one) - 1;
   }
 }
 

@@ -41,6 +41,7 @@ class Index {
     Slot* slots;
     std::shared_ptr<Segment> segment;
   };
+  static constexpr size_t kNear = 4;
   static constexpr size_t kSegmentSlots = kHugePage / sizeof(Slot);
 
   size_t EntryOf(uint64_t hash) const { return (hash >> 32) >> (32 - depth_); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <limits>
 
 #include "hash.h"
@@ -30,6 +31,9 @@ class Numbering {
     const int shift = shift_;
     const size_t mask = slots_.size() - 1;
     Position* slots = slots_.data();
+    Position count = keys_.size();
+    keys_.resize(count + keys.size);
+    Key* known = keys_.data();
     for (size_t i = 0; i < keys.size; ++i) {
       if (i + kAhead < keys.size) __builtin_prefetch(slots + (hash(keys[i + kAhead]) >> shift));
       const Key key = keys[i];
@@ -37,14 +41,16 @@ class Numbering {
         positions[i] = kNowhere;
         continue;
       }
+      // Whether a key is new is unpredictable, so no branch asks: it is listed in any case, and an
+      // empty slot, the largest unsigned number, stands for that entry.
+      known[count] = key;
       size_t at = hash(key) >> shift;
-      while (slots[at] != kNowhere && keys_[slots[at]] != key) at = (at + 1) & mask;
-      if (slots[at] == kNowhere) {
-        slots[at] = keys_.size();
-        keys_.push_back(key);
-      }
-      positions[i] = slots[at];
+      Position position;
+      while (known[position = std::min<uint32_t>(slots[at], count)] != key) at = (at + 1) & mask;
+      positions[i] = slots[at] = position;
+      count += position == count;
     }
+    keys_.resize(count);
   }
   void Add(Keys keys, Position* positions) {
     Add(keys, positions, [](Key) { return false; });

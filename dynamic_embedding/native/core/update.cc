@@ -192,7 +192,7 @@ void Table::ApplyRule(const Rule& shared_rule, Keys keys, const float* gradients
       const size_t column_count = columns.size();
       for (size_t i = start; i < start + count; ++i) {
         float* row[1 + kMaxState] = {};
-        const Row ahead = rows[std::min(i + kLookahead / 2, keys.size - 1)];
+        const Row ahead = rows[std::min(i + kLookahead, keys.size - 1)];
         for (size_t c = 0; c < column_count; ++c) {
           PrefetchRow(columns[c][ahead], dim);
           row[c] = columns[c][rows[i]];

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 namespace de {
 namespace {
@@ -33,7 +35,7 @@ struct Loop {
   std::atomic<size_t> next{0};
   std::mutex mutex;
   std::condition_variable done;
-  size_t finished = 0;
+  std::atomic<size_t> finished{0};
   std::exception_ptr error;
 };
 
@@ -47,6 +49,11 @@ void Workers::ForEach(size_t count, const std::function<void(size_t)>& task) con
   auto loop = std::make_shared<Loop>(count, &task);
   for (size_t i = 1; i < std::min(count, threads_); ++i) schedule_([loop] { loop->Work(); });
   loop->Work();
+  // The last tasks usually end sooner than a sleeping thread would wake.
+  const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (loop->finished != count && std::chrono::steady_clock::now() < patience) {
+    std::this_thread::yield();
+  }
   std::unique_lock lock(loop->mutex);
   loop->done.wait(lock, [&] { return loop->finished == count; });
   if (std::exception_ptr error = std::move(loop->error)) std::rethrow_exception(error);

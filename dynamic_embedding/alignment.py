@@ -34,7 +34,7 @@ def align(dataset: tf.data.Dataset, mode: str = "shortest") -> tf.data.Dataset:
         raise ValueError(f"mode must be one of {MODES}, not {mode!r}.")
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(f"align takes a tf.data.Dataset of batches, not {type(dataset).__name__}.")
-    group = job.world()
+    group = job.replica()
     roll_call.require_same(group, _PURPOSE, "their mode", mode)
     lengths = roll_call.gather(group, _PURPOSE, int(dataset.cardinality()))
     if group.size == 1 or (tf.data.UNKNOWN_CARDINALITY not in lengths and len(set(lengths)) == 1):
@@ -88,7 +88,7 @@ def _report(group: job.Group, kept: int, left: int) -> None:
     if left:
         warnings.warn(
             f"de.data.align ends each pass after {kept:,} batches, with the shortest rank. That "
-            f"leaves out {'at least ' * (left >= _MOST_COUNTED)}{left:,} on rank {group.rank}.",
+            f"leaves out {'at least ' * (left >= _MOST_COUNTED)}{left:,} on rank {job.rank()}.",
             stacklevel=3,
         )
 

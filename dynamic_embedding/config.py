@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 COMBINERS = ("sum", "mean", "sqrtn", None)
+EVICTIONS = ("lru", "lfu", None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,13 @@ class TableConfig:
         initializer: A Keras initializer, its name, or a constant. Defaults to `RandomNormal()`.
         default_value: What a key with no row reads outside training: one number, or a whole row.
             Defaults to the initializer's mean.
+        admit_after: A key gets a row in this many-th training step that sees it.
+        max_counters: How many keys of the whole table may wait for admission. Beyond that, those
+            seen least recently are forgotten.
+        max_rows: The most rows that the whole table holds after a step.
+        evict: Who leaves first: `"lru"` (the default), the rows trained least recently, or `"lfu"`,
+            those trained in the fewest steps. Without `max_rows` it serves `Variable.restrict`.
+        ttl_steps: A row leaves when it has not been trained for so many steps.
     """
 
     embedding_size: int
@@ -27,14 +35,22 @@ class TableConfig:
     key_dtype: Any = "int64"
     initializer: Any = None
     default_value: Any = None
+    admit_after: int = 1
+    max_counters: int = 4_000_000
+    max_rows: int | None = None
+    evict: str | None = None
+    ttl_steps: int | None = None
 
     def __post_init__(self) -> None:
-        size = self.embedding_size
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1:
-            raise ValueError(f"embedding_size must be a positive integer, not {size!r}.")
+        if self.evict not in EVICTIONS:
+            raise ValueError(f"evict must be one of {EVICTIONS}, not {self.evict!r}.")
         default = self.default_value
         normalized = {
-            "embedding_size": int(size),
+            "embedding_size": whole_number("embedding_size", self.embedding_size),
+            "admit_after": whole_number("admit_after", self.admit_after, most=1_000_000),
+            "max_counters": whole_number("max_counters", self.max_counters),
+            "max_rows": _optional_number("max_rows", self.max_rows),
+            "ttl_steps": _optional_number("ttl_steps", self.ttl_steps),
             "key_dtype": _key_dtype(self.key_dtype),
             "initializer": _initializer(self.initializer),
             "default_value": None if default is None else np.asarray(default).tolist(),
@@ -69,6 +85,18 @@ class FeatureConfig:
             raise ValueError(f"combiner must be one of {COMBINERS}, not {self.combiner!r}.")
         if isinstance(self.padding_id, np.integer):
             object.__setattr__(self, "padding_id", int(self.padding_id))
+
+
+def whole_number(option: str, value: Any, most: int = 2**62) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{option} must be a positive integer, not {value!r}.")
+    if int(value) > most:
+        raise ValueError(f"{option} can be at most {most:,}, not {int(value):,}.")
+    return int(value)
+
+
+def _optional_number(option: str, value: Any) -> int | None:
+    return None if value is None else whole_number(option, value)
 
 
 def _key_dtype(given: Any) -> str:

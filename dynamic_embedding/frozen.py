@@ -58,11 +58,14 @@ class FrozenRows:
         for variable in self.variables:
             variable.assign(tf.zeros([0, *variable.shape[1:]], variable.dtype))
 
-    def lookup(self, keys: tf.Tensor) -> tf.Tensor:
+    def find(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns rows `[..., dim]`, and for the flattened keys whether each has its own."""
         # Gathering from a variable itself would make TensorFlow copy it on every later read.
         known, rows = (variable.read_value() for variable in self.variables)
         flat = tf.reshape(keys, [-1])
         place = tf.searchsorted(known, flat, out_type=tf.int64)
-        place = tf.where(tf.gather(known, place) == flat, place, tf.size(known, tf.int64) - 1)
+        last = tf.size(known, tf.int64) - 1
+        place = tf.where(tf.gather(known, place) == flat, place, last)
         found = tf.gather(rows, tf.reshape(place, tf.shape(keys)))
-        return tf.ensure_shape(found, keys.shape.concatenate([len(self._default_row)]))
+        shape = keys.shape.concatenate([len(self._default_row)])
+        return tf.ensure_shape(found, shape), place != last

@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from dynamic_embedding import heartbeat
+from dynamic_embedding.config import whole_number
 from dynamic_embedding.errors import JobError
 
 DEFAULT_TIMEOUT = 1800.0
@@ -27,12 +28,19 @@ class Group:
     """Ranks that work together. A process on its own is a group of one, and needs no Horovod.
 
     In a graph, collectives pair up by `name` alone. `purpose` is for error messages.
+
+    Attributes:
+        process_set: Horovod's name for these ranks, the first of which is `first` in the job.
+        replica: If these ranks are split into replica groups, this rank's.
     """
 
     rank: int = 0
     size: int = 1
     timeout: float = DEFAULT_TIMEOUT
     horovod: Any = None
+    process_set: Any = None
+    first: int = 0
+    replica: "Group | None" = None
 
     def all_to_all(
         self, messages: Sequence[tf.Tensor], name: str, purpose: str
@@ -42,28 +50,28 @@ class Group:
         if self.size == 1:
             return data, sizes
         with self._waiting(purpose):
-            return self.horovod.alltoall(data, sizes, name=_op_name(name), ignore_name_scope=True)
+            return self.horovod.alltoall(data, sizes, **self._options(name))
 
     def sum(self, tensor: tf.Tensor, name: str, purpose: str) -> tf.Tensor:
         if self.size == 1:
             return tensor
         with self._waiting(purpose):
             return self.horovod.allreduce(
-                tensor, op=self.horovod.Sum, name=_op_name(name), ignore_name_scope=True
+                tensor, op=self.horovod.Sum, **self._options(name)
             )
 
     def concatenate(self, tensor: tf.Tensor, name: str, purpose: str) -> tf.Tensor:
         if self.size == 1:
             return tensor
         with self._waiting(purpose):
-            return self.horovod.allgather(tensor, name=_op_name(name), ignore_name_scope=True)
+            return self.horovod.allgather(tensor, **self._options(name))
 
     def broadcast(self, tensor: tf.Tensor, purpose: str) -> tf.Tensor:
-        """Returns rank 0's tensor. Eager only."""
+        """Returns the first rank's tensor. Eager only."""
         if self.size == 1:
             return tensor
         with self._waiting(purpose):
-            return self.horovod.broadcast(tensor, 0)
+            return self.horovod.broadcast(tensor, self.first, process_set=self.process_set)
 
     def is_running(self) -> bool:
         return self.horovod is not None and bool(self.horovod.is_initialized())
@@ -72,6 +80,9 @@ class Group:
         """Ends communication, so that collectives under way fail at once on every rank."""
         if self.is_running():
             self.horovod.shutdown()
+
+    def _options(self, name: str) -> dict[str, Any]:
+        return {"name": _op_name(name), "ignore_name_scope": True, "process_set": self.process_set}
 
     @contextlib.contextmanager
     def _waiting(self, purpose: str) -> Iterator[None]:
@@ -84,7 +95,7 @@ class Group:
             yield
         except (tf.errors.UnknownError, tf.errors.AbortedError) as error:
             raise JobError(
-                f"Rank {self.rank} was waiting for all ranks to {purpose}, but one has ended or "
+                f"Rank {self.first + self.rank} was waiting for all ranks to {purpose}, but one has ended or "
                 f"did not arrive within {self.timeout:g} seconds (see de.init)."
             ) from error
 
@@ -105,23 +116,42 @@ def world() -> Group:
     return _world or ALONE
 
 
-def init(*, timeout: float | None = None) -> None:
+def replica() -> Group:
+    """Returns the ranks that share one copy of each table with this one, and step with it."""
+    return world().replica or world()
+
+
+def groups() -> int:
+    return world().size // replica().size
+
+
+def group_number() -> int:
+    return replica().first // replica().size
+
+
+def init(*, groups: int | None = None, timeout: float | None = None) -> None:
     """Joins the job. It is needed only to change a default, before any other use of the library.
 
     Args:
+        groups: Splits the ranks, in order, into so many replica groups of equal size, which train
+            apart between the rounds of `GroupSync`. Defaults to 1.
         timeout: Seconds that ranks wait for one another before the job ends. Defaults to 1,800.
     """
     global _world
     if timeout is not None and not 1 <= timeout < 2**31:
         raise ValueError(f"timeout must be a number of seconds, at least 1, not {timeout!r}.")
+    count = 1 if groups is None else whole_number("groups", groups)
     with _lock:
         if _world is None:
-            _world = _join(timeout)
-        elif timeout is not None and timeout != _world.timeout:
-            raise JobError(
-                "de.init(timeout=...) came too late: the job has started. "
-                "Call it before any other use of the library."
-            )
+            _world = _join(count, timeout)
+        _check_groups(count, _world.size)
+        present = _world.size // (_world.replica or _world).size
+        for option, wanted, value in ("groups", groups, present), ("timeout", timeout, _world.timeout):
+            if wanted not in (None, value):
+                raise JobError(
+                    f"de.init({option}=...) came too late: the job has started. "
+                    "Call it before any other use of the library."
+                )
 
 
 def rank() -> int:
@@ -134,13 +164,22 @@ def size() -> int:
     return world().size
 
 
-def _join(timeout: float | None) -> Group:
+def _check_groups(count: int, ranks: int) -> None:
+    if ranks % count:
+        raise ValueError(
+            f"de.init(groups={count}) cannot split {ranks} rank(s) into groups of equal size. "
+            f"Start a multiple of {count} with horovodrun."
+        )
+
+
+def _join(groups: int, timeout: float | None) -> Group:
     launched = next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
     started = getattr(sys.modules.get("horovod.tensorflow"), "is_initialized", lambda: False)()
+    if started and (timeout is not None or groups > 1):
+        raise JobError("de.init(groups=..., timeout=...) must come before hvd.init().")
+    _check_groups(groups, launched)
     if launched == 1 and not started:
         return Group(timeout=timeout or DEFAULT_TIMEOUT)
-    if started and timeout is not None:
-        raise JobError("de.init(timeout=...) must come before hvd.init().")
     try:
         import horovod.tensorflow as horovod
     except Exception as error:
@@ -152,14 +191,21 @@ def _join(timeout: float | None) -> Group:
     # Horovod looks for work every so many milliseconds, and a step waits for that three times.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.4")
     heartbeat.start(_warn_after(limit), limit)
+    each = launched // groups
+    # Horovod polls every process set in every cycle, so it gets none that is not needed.
+    firsts = range(0, launched, each) if groups > 1 and each > 1 else []
+    sets = {first: horovod.ProcessSet(list(range(first, first + each))) for first in firsts}
     with _new_threads_do_not_preempt():
-        horovod.init()
+        horovod.init(process_sets=list(sets.values()))
     if horovod.size() < launched:
         raise JobError(
             f"The launcher started {launched} ranks, but Horovod sees {horovod.size()}. With "
             "MPI, run `dynamic-embedding install-horovod --force` once MPI is installed."
         )
-    return Group(horovod.rank(), horovod.size(), limit, horovod)
+    rank = horovod.rank()
+    first = rank - rank % each
+    own = Group(rank - first, each, limit, horovod, sets.get(first), first) if groups > 1 else None
+    return Group(rank, horovod.size(), limit, horovod, horovod.global_process_set, 0, own)
 
 
 def describe_horovod() -> tuple[str, list[str]]:

@@ -48,7 +48,7 @@ def lookup(
     """
     tables = [shadow.table for shadow in shadows]
     if frozen.is_active():
-        return [combine_frozen(tables[f.table].frozen.lookup(f.keys), f) for f in features]
+        return [combine_frozen(tables[f.table].frozen.find(f.keys)[0], f) for f in features]
     keys, rows, positions = _fetch(tables, features, traffic, training, layer)
     return combine(_with_gradients(shadows, keys, rows), positions, features)
 

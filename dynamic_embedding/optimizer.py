@@ -18,12 +18,15 @@ from dynamic_embedding.shadow import Shadow, as_shadow, dense
 from dynamic_embedding.table import by_name
 
 _SHARED_OPTIONS = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
+NEEDS_SYNC = (
+    "This model trains in replica groups, which would drift apart. Pass "
+    "de.keras.callbacks.GroupSync to every fit."
+)
 # All ranks build their optimizers together, so these numbers are the same on each.
 _trainers = itertools.count(1)
 _built: "weakref.WeakSet[DynamicEmbeddingOptimizer]" = weakref.WeakSet()
 
 
-@keras.saving.register_keras_serializable(package="dynamic_embedding")
 class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
     """Averages gradients over the ranks, and updates dense weights and the rows in the batch.
 
@@ -43,6 +46,7 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
         self.inner_optimizer = inner
         self._trainer = 0
         self._aligned = False
+        self.replica: Any = None  # A `sync.replica.Replica`, once the model trains in groups.
         self._known: tuple[Any, ...] = ()
         rule_of(self._row_optimizer)
 
@@ -82,7 +86,7 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
         """Gives the tables fresh optimizer state, and all ranks rank 0's dense weights."""
         self.allocate(variables)
         if not self._aligned:
-            replicas.broadcast(job.world(), dense(self._known))
+            replicas.broadcast(job.replica(), dense(self._known))
             self._aligned = True
 
     def allocate(self, variables: Sequence[Any]) -> None:
@@ -91,14 +95,14 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
             return
         tables = by_name(s.table for s in map(as_shadow, variables) if s is not None)
         for table in tables.values():
-            if table.group.size != job.size():
+            if not table.sharded and job.size() > 1:
                 raise ValueError(
                     f"Table '{table.name}' is whole on each of {job.size()} ranks, so training "
                     "would pull the copies apart. Use HvdAllToAllEmbedding, or trainable=False."
                 )
         rule = rule_of(self._row_optimizer)
         roll_call.require_same(
-            job.world(), "start training", "their tables or row optimizer", [*tables, rule.name]
+            job.replica(), "start training", "their tables or row optimizer", [*tables, rule.name]
         )
         with tf.init_scope():
             if not self.inner_optimizer.built:
@@ -108,6 +112,7 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
         self._trainer = next(_trainers)
         for table in tables.values():
             table.storage.reset_state(rule.columns(table.dim), self._trainer)
+            table.side_tables = {}
             self._checkpoint_guard = CheckpointGuard(table.name)
         self._known = tuple(variables)
         self.built = True
@@ -130,6 +135,8 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
             raise ValueError(
                 "Tables are distributed by horovodrun, not by a tf.distribute strategy."
             )
+        if self.replica is None and job.groups() > 1:
+            raise ValueError(NEEDS_SYNC)
         self.build(variables)
 
         shadows, slices, dense_variables, dense_gradients = [], [], [], []
@@ -140,7 +147,7 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
             elif self._has_row_gradients(shadow, gradient):
                 shadows.append(shadow)
                 slices.append(gradient)
-        dense_gradients = self._update_rows(shadows, slices, dense_gradients)
+        dense_gradients = self._update_rows(shadows, slices, dense_variables, dense_gradients)
         if any(gradient is not None for gradient in dense_gradients):
             self.inner_optimizer.apply(dense_gradients, dense_variables)
         else:
@@ -166,14 +173,17 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
         return gradient is not None
 
     def _update_rows(
-        self, shadows: Sequence[Shadow], slices: Sequence[tf.IndexedSlices], dense: Sequence[Any]
+        self, shadows: Sequence[Shadow], slices: Sequence[tf.IndexedSlices], variables: Sequence[Any], dense: Sequence[Any]
     ) -> list[Any]:
         """Averages all gradients and applies the tables'. Returns the dense ones."""
-        group, name, optimizer = job.world(), f"of optimizer {self._trainer}", self._row_optimizer
+        group, name, optimizer = job.replica(), f"of optimizer {self._trainer}", self._row_optimizer
         step = tf.cast(optimizer.iterations, tf.int64)
         rates = tf.stack([tf.cast(o.learning_rate, tf.float32) for o in self._optimizers()])
         rows = gradients.average_rows(group, name, shadows, slices, step, rates)
         dense = gradients.average_dense(group, name, dense)
+        if self.replica is not None:
+            tables = [shadow.table for shadow in shadows]
+            rows, dense = self.replica.before_update(tables, rows, variables, dense)
         if not shadows:
             return dense
         if self.sparse_optimizer is None:

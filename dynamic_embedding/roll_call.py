@@ -23,11 +23,13 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
-from dynamic_embedding import errors
+from dynamic_embedding import errors, job
 from dynamic_embedding.job import ROLL_CALL, Group
 from dynamic_embedding.native import ops
 
 T = TypeVar("T")
+ROUND = "sync their groups"
+_attend: Callable[[], object] | None = None
 
 
 class Activity(enum.IntEnum):
@@ -60,7 +62,7 @@ def channel(group: Group, name: str) -> Channel:
     """Returns the roll call if this is a graph's first all-to-all, and otherwise `name`."""
     if group.size == 1:
         return Channel(name, [])
-    _announce_exit(group)
+    _announce_exit()
     if tf.executing_eagerly() or (graph := tf.compat.v1.get_default_graph()) in _graphs_called:
         return Channel(name, [])
     _graphs_called.add(graph)
@@ -82,22 +84,42 @@ def gather(group: Group, purpose: str, value: Any) -> list[Any]:
     """
     if group.size == 1:
         return [json.loads(json.dumps(value))]
-    _announce_exit(group)
-    mine = signature(Activity.AGREEING)
-    answers = []
-    for rank, message in enumerate(_call(group, mine, purpose, [purpose, value])):
-        if message[0] != mine:
-            with tf.init_scope():
-                text = ops.dynamic_embedding_explain_calls(group.rank, mine, rank, message[0])
-                raise errors.JobError(f"Cannot {purpose}. {text.numpy().decode()}")
-        answers.append(json.loads(message[1:].tobytes()))
+    _announce_exit()
+    # A rank that is out of step with its own group would never come to the whole job's call.
+    if group.replica is not None:
+        gather(group.replica, purpose, None)
+    while True:
+        answers = _answers(group, purpose, value)
+        purposes = {theirs for theirs, _ in answers}
+        if _attend is None or ROUND not in purposes or len(purposes) == 1:
+            break
+        if purpose != ROUND:
+            _attend()
     for rank, (theirs, _) in enumerate(answers):
         if theirs != answers[0][0]:
             raise errors.JobError(
-                f"The ranks are out of step: rank 0 is about to {answers[0][0]}, but rank {rank} "
-                f"is about to {theirs}. Every rank must make the same calls in the same order."
+                f"The ranks are out of step: rank {group.first} is about to {answers[0][0]}, but "
+                f"rank {group.first + rank} is about to {theirs}. Every rank must make the same "
+                "calls in the same order."
             )
     return [theirs for _, theirs in answers]
+
+
+def attend_rounds(attend: Callable[[], object] | None) -> None:
+    """Names what a group runs when it waits for the whole job while another wants a round."""
+    global _attend
+    _attend = attend
+
+
+def _answers(group: Group, purpose: str, value: Any) -> list[Any]:
+    mine, answers = signature(Activity.AGREEING), []
+    for rank, message in enumerate(_call(group, mine, purpose, [purpose, value]), group.first):
+        if message[0] != mine:
+            with tf.init_scope():
+                text = ops.dynamic_embedding_explain_calls(job.rank(), mine, rank, message[0])
+                raise errors.JobError(f"Cannot {purpose}. {text.numpy().decode()}")
+        answers.append(json.loads(message[1:].tobytes()))
+    return answers
 
 
 def require_same(group: Group, purpose: str, what: str, value: Any) -> None:
@@ -107,7 +129,7 @@ def require_same(group: Group, purpose: str, what: str, value: Any) -> None:
         if theirs != values[0]:
             raise errors.JobError(
                 f"Cannot {purpose}: the ranks differ in {what}. "
-                f"Rank 0 has {values[0]}, but rank {rank} has {theirs}."
+                f"Rank {group.first} has {values[0]}, but rank {group.first + rank} has {theirs}."
             )
 
 
@@ -156,9 +178,9 @@ def _call(group: Group, mine: int, purpose: str, payload: Any) -> list[np.ndarra
 
 
 @functools.cache
-def _announce_exit(group: Group) -> None:
+def _announce_exit() -> None:
     """Arranges for the end of this process to answer the others' next roll call."""
-    ending = threading.Event()
+    group, ending = job.world(), threading.Event()
 
     def failed() -> bool:
         return getattr(sys, "last_value", None) is not None
@@ -166,7 +188,9 @@ def _announce_exit(group: Group) -> None:
     def answer() -> None:
         ending.wait()
         with contextlib.suppress(errors.JobError, tf.errors.OpError, ValueError):
-            _call(group, signature(Activity.FAILED if failed() else Activity.FINISHED), "end", None)
+            mine = signature(Activity.FAILED if failed() else Activity.FINISHED)
+            for ranks in filter(None, (group.replica, group)):
+                _call(ranks, mine, "end", None)
 
     def end() -> None:
         if not group.is_running():

@@ -1,9 +1,13 @@
-"""Spreads one rank's wish to stop to all, inside the gradient exchange: it needs no collective."""
+"""Spreads one rank's wish to stop to all, with no collective of its own.
+
+The wish travels in the gradient exchange, or between replica groups in the quorum of a round.
+"""
 
 import functools
 
 import tensorflow as tf
 
+from dynamic_embedding import job
 from dynamic_embedding.job import Group
 
 
@@ -20,12 +24,20 @@ def wanted(group: Group) -> tf.Tensor:
 
 def record(group: Group, any_rank: tf.Tensor) -> None:
     """Keeps what the exchange found."""
-    if group.size > 1:
+    if group.size > 1 and job.groups() == 1:
         _flags()[1].assign(tf.reshape(any_rank, []), read_value=False)
 
 
+def is_wished() -> bool:
+    return bool(_flags()[0].numpy())
+
+
+def agree() -> None:
+    _flags()[1].assign(True)
+
+
 def is_agreed(group: Group, wish: bool) -> bool:
-    """Call between steps. It turns true on all ranks at once, a step after one wishes it."""
+    """Call between steps. It turns true on all ranks at once, a step or a round after one wishes."""
     if group.size == 1:
         return wish
     if wish:

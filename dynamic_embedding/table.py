@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dynamic_embedding import frozen, job
+from dynamic_embedding import frozen, job, limits
 from dynamic_embedding.config import TableConfig
 from dynamic_embedding.initializers import initial_rows, row_of
 from dynamic_embedding.keys import as_tensor, to_keys
@@ -13,6 +13,7 @@ from dynamic_embedding.native import ops
 from dynamic_embedding.storage import Storage
 
 DEFAULT_NAME = "unnamed_table"
+ANCHOR = "anchor"
 
 
 class Variable:
@@ -34,11 +35,14 @@ class Variable:
         self.name = name
         self.config = config
         self.sharded = sharded
-        self.group = job.world() if sharded else job.ALONE
+        self.group = job.replica() if sharded else job.ALONE
         initial = initial_rows(name, config.initializer, self.dim)
         default = initial.mean if config.default_value is None else config.default_value
         default_row = row_of(name, "default_value", default, self.dim)
-        self.storage = Storage(name, initial, default_row, self.group)
+        own_limits = limits.limits_of(name, config, self.group)
+        self.storage = Storage(name, initial, default_row, self.group, own_limits)
+        # What a replica group keeps for each row; see `sync/replica.py`.
+        self.side_tables: dict[str, Variable] = {}
         self.frozen = frozen.FrozenRows(default_row)
 
     @property
@@ -58,14 +62,19 @@ class Variable:
         keys, rows = ops.dynamic_embedding_export(self.storage.handle)
         return tf.ensure_shape(keys, [None]), tf.ensure_shape(rows, [None, self.dim])
 
-    def lookup(self, keys: Any) -> tf.Tensor:
-        """Returns rows `[..., dim]`, with `default_value` for keys that have none on this rank."""
-        keys = self._keys(keys)
+    def lookup(self, keys: Any, return_exists: bool = False) -> Any:
+        """Returns rows `[..., dim]`, with `default_value` for keys that have none on this rank.
+
+        With `return_exists`, it also returns whether each key has a row.
+        """
+        keys = self.keys_of(keys)
         if frozen.is_active():
-            return self.frozen.lookup(keys)
-        rows = ops.dynamic_embedding_read(self.storage.handle, tf.reshape(keys, [-1]))
-        rows = tf.reshape(rows, tf.concat([tf.shape(keys), [self.dim]], 0))
-        return tf.ensure_shape(rows, keys.shape.concatenate([self.dim]))
+            rows, found = self.frozen.find(keys)
+        else:
+            rows, found = self.storage.read(tf.reshape(keys, [-1]))
+            rows = tf.reshape(rows, tf.concat([tf.shape(keys), [self.dim]], 0))
+            rows = tf.ensure_shape(rows, keys.shape.concatenate([self.dim]))
+        return (rows, tf.reshape(found, tf.shape(keys))) if return_exists else rows
 
     def upsert(self, keys: Any, values: Any) -> None:
         """Sets the rows `[..., dim]` of the keys that this rank owns, and ignores the others.
@@ -73,7 +82,7 @@ class Variable:
         Every rank passes the same arguments. Of repeated keys the last counts. A row that was
         there keeps its optimizer state.
         """
-        keys = self._keys(keys)
+        keys = self.keys_of(keys)
         rows = tf.cast(tf.convert_to_tensor(values, dtype_hint=tf.float32), tf.float32)
         wanted = keys.shape.concatenate([self.dim])
         if not rows.shape.is_compatible_with(wanted):
@@ -81,19 +90,39 @@ class Variable:
                 f"Table '{self.name}' needs values of shape {wanted} here, not {rows.shape}."
             )
         keys, rows = tf.reshape(keys, [-1]), tf.reshape(rows, [-1, tf.shape(rows)[-1]])
-        ops.dynamic_embedding_upsert(
-            self.storage.handle, keys, rows, rank=self.group.rank, ranks=self.group.size
-        )
+        self.storage.upsert(keys, rows)
+        if ANCHOR in self.side_tables:  # Every group makes this edit, so it is no one's delta.
+            self.side_tables[ANCHOR].remove(keys)
 
     def remove(self, keys: Any) -> None:
         """Drops the rows of `keys`, with their optimizer state. Keys with no row are ignored."""
-        ops.dynamic_embedding_remove(self.storage.handle, tf.reshape(self._keys(keys), [-1]))
+        keys = tf.reshape(self.keys_of(keys), [-1])
+        for table in (self, *self.side_tables.values()):
+            table.storage.remove(keys)
 
     def clear(self) -> None:
         """Drops all rows on this rank."""
-        ops.dynamic_embedding_clear(self.storage.handle)
+        for table in (self, *self.side_tables.values()):
+            ops.dynamic_embedding_clear(table.storage.handle)
 
-    def _keys(self, ids: Any) -> tf.Tensor:
+    def restrict(self, num_reserved: Any, *, trigger: Any = None) -> None:
+        """Evicts, in the order that `evict` gives, until the whole table has `num_reserved` rows.
+
+        Each rank keeps its share. With `trigger`, only one that holds over its share of that acts.
+        """
+        if self.storage.limits.evict == "none":
+            raise ValueError(
+                f"Table '{self.name}' does not record how its rows are used, so it cannot choose "
+                'among them. Make it with evict="lru" or evict="lfu".'
+            )
+        kept = limits.share(_int64(num_reserved), self.group)
+        if trigger is not None:
+            due = self.size() > limits.share(_int64(trigger), self.group)
+            kept = tf.where(due, kept, self.size())
+        ops.dynamic_embedding_restrict(self.storage.handle, kept)
+
+    def keys_of(self, ids: Any) -> tf.Tensor:
+        """Returns the int64 key of each id."""
         ids = as_tensor(ids, self.key_dtype)
         # A table of strings also takes the hashes that `export` returns.
         key_dtype = "int64" if ids.dtype == tf.int64 else self.key_dtype
@@ -101,6 +130,13 @@ class Variable:
 
     def __repr__(self) -> str:
         return f"<de.Variable '{self.name}' dim={self.dim} key_dtype={self.key_dtype}>"
+
+
+def _int64(count: Any) -> tf.Tensor:
+    count = as_tensor(count, "int64")
+    if not count.dtype.is_integer:
+        raise ValueError(f"A number of rows must be an integer, not a {count.dtype.name}.")
+    return tf.cast(count, tf.int64)
 
 
 def by_name(tables: Iterable[Variable]) -> dict[str, Variable]:

@@ -1,5 +1,6 @@
 """Layers of one table."""
 
+from dataclasses import fields
 from typing import Any
 
 import keras
@@ -12,6 +13,17 @@ from dynamic_embedding.table import DEFAULT_NAME, Variable
 
 
 class _SingleTable(TableLayer):
+    _sharded: bool
+
+    def __init__(
+        self, embedding_size: int, name: str | None, traffic: Traffic, options: dict[str, Any]
+    ) -> None:
+        """Of `options`, those that are not the table's are Keras's."""
+        own = {f.name: options.pop(f.name) for f in fields(TableConfig) if f.name in options}
+        config = TableConfig(embedding_size, **own)
+        table = Variable(config=config, name=name or DEFAULT_NAME, sharded=self._sharded)
+        super().__init__([table], traffic, name=table.name, **options)
+
     @property
     def params(self) -> Variable:
         """The layer's table."""
@@ -40,71 +52,58 @@ class _SingleTable(TableLayer):
         return {**super().get_config(), **own}
 
 
-@keras.saving.register_keras_serializable(package="dynamic_embedding")
 class Embedding(_SingleTable):
     """One table, whole in this process. On several ranks it can only be used frozen.
 
     Args:
-        embedding_size, key_dtype, initializer, default_value: See `de.TableConfig`.
+        embedding_size, key_dtype: See `de.TableConfig`.
         name: The table's identity in checkpoints.
         with_unique: Whether an id that repeats in a batch is read once.
+        **options: The other options of `de.TableConfig` (`initializer`, `default_value`,
+            `admit_after`, `max_counters`, `max_rows`, `evict`, `ttl_steps`) and of `keras.Layer`.
     """
+
+    _sharded = False
 
     def __init__(
         self,
         embedding_size: int,
         key_dtype: Any = "int64",
         *,
-        initializer: Any = None,
-        default_value: Any = None,
         name: str | None = None,
         with_unique: bool = True,
-        **kwargs: Any,
+        **options: Any,
     ) -> None:
-        config = TableConfig(
-            embedding_size,
-            key_dtype=key_dtype,
-            initializer=initializer,
-            default_value=default_value,
-        )
-        table = Variable(config=config, name=name or DEFAULT_NAME, sharded=False)
-        super().__init__([table], Traffic(with_unique), name=table.name, **kwargs)
+        options["key_dtype"] = key_dtype
+        super().__init__(embedding_size, name, Traffic(with_unique), options)
 
 
-@keras.saving.register_keras_serializable(package="dynamic_embedding")
 class HvdAllToAllEmbedding(_SingleTable):
     """One table, sharded over the ranks. Every rank must call it, each with its own ids.
 
     Args:
-        embedding_size, key_dtype, initializer, default_value: See `de.TableConfig`.
-        name: The table's identity in checkpoints.
+        embedding_size, key_dtype, name, **options: See `Embedding`.
         with_unique: Whether an id that repeats in a batch is sent once.
         with_secondary_unique: Whether an owner reads a key once when several ranks ask for it.
         wire_dtype: `"bfloat16"` halves the rows and gradients that travel, and rounds them.
     """
 
+    _sharded = True
+
     def __init__(
         self,
         embedding_size: int,
         key_dtype: Any = "int64",
         *,
-        initializer: Any = None,
-        default_value: Any = None,
         name: str | None = None,
         with_unique: bool = True,
         with_secondary_unique: bool = True,
         wire_dtype: str = "float32",
-        **kwargs: Any,
+        **options: Any,
     ) -> None:
-        config = TableConfig(
-            embedding_size,
-            key_dtype=key_dtype,
-            initializer=initializer,
-            default_value=default_value,
-        )
-        table = Variable(config=config, name=name or DEFAULT_NAME)
+        options["key_dtype"] = key_dtype
         traffic = Traffic(with_unique, with_secondary_unique, wire_dtype)
-        super().__init__([table], traffic, name=table.name, **kwargs)
+        super().__init__(embedding_size, name, traffic, options)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **vars(self._traffic)}

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from dynamic_embedding.errors import CheckpointError
-from dynamic_embedding.storage import WEIGHTS, Storage, chunk_rows
+from dynamic_embedding.storage import USAGE, WEIGHTS, Storage, chunk_rows
 from dynamic_embedding.table import Variable
 
 FORMAT_VERSION = 1
+_IDENTITY = ("name", "dim", "key_dtype")
 
 
 def save_tables(tables: Sequence[Variable], store: Any) -> None:
@@ -22,19 +23,11 @@ def save_tables(tables: Sequence[Variable], store: Any) -> None:
                 f"Table '{table.name}' is spread over {table.group.size} ranks, so a Keras file "
                 "would hold only this rank's rows. Use de.train.Checkpoint on every rank."
             )
-        count, chunks = table.storage.scan()
-        keys = np.empty(count, np.int64)
-        columns = {n: np.empty([count, w], np.float32) for n, w in table.storage.widths.items()}
-        start = 0
-        for chunk in chunks:
-            rows = slice(start, start := start + len(chunk.keys))
-            keys[rows] = chunk.keys
-            for name, values in chunk.columns.items():
-                columns[name][rows] = values
-        store[f"{place}.keys"] = keys
-        for name, values in columns.items():
-            store[f"{place}.{name}"] = values
-        described.append({**_identity(table), "seed": table.storage.initial.seed})
+        _save_rows(table.storage, store, f"{place}.", counters=False)
+        if table.storage.has_counters:
+            _save_rows(table.storage, store, f"{place}.counters.", counters=True)
+        history = {"seed": table.storage.initial.seed, "step": table.storage.status().step}
+        described.append(_identity(table) | history)
     header = json.dumps({"version": FORMAT_VERSION, "tables": described})
     store["header"] = np.frombuffer(header.encode(), np.uint8)
 
@@ -47,9 +40,7 @@ def load_tables(tables: Sequence[Variable], store: Mapping[str, Any]) -> None:
     if header["version"] > FORMAT_VERSION:
         raise CheckpointError(f"A newer release wrote the rows of table '{tables[0].name}'.")
     saved = {entry["name"]: (place, entry) for place, entry in enumerate(header["tables"])}
-    found = {
-        name: {k: v for k, v in entry.items() if k != "seed"} for name, (_, entry) in saved.items()
-    }
+    found = {name: {key: entry[key] for key in _IDENTITY} for name, (_, entry) in saved.items()}
     if found != {table.name: _identity(table) for table in tables}:
         raise CheckpointError(
             f"The file holds the tables {list(found.values())}, but the layer has "
@@ -58,16 +49,37 @@ def load_tables(tables: Sequence[Variable], store: Mapping[str, Any]) -> None:
     staged: list[Storage] = []
     for table in tables:
         place, entry = saved[table.name]
-        staged.append(table.storage.blank(entry["seed"]))
-        names = [n for n in table.storage.widths if n == WEIGHTS or f"{place}.{n}" in stored]
-        keys, columns = store[f"{place}.keys"], {n: store[f"{place}.{n}"] for n in names}
-        step = chunk_rows(list(table.storage.widths.values()))
-        for start in range(0, len(keys), step):
-            rows = slice(start, start + step)
-            staged[-1].load(keys[rows], {name: values[rows] for name, values in columns.items()})
+        staged.append(table.storage.blank(entry["seed"], entry["step"]))
+        _load_rows(staged[-1], store, f"{place}.", counters=False)
+        if table.storage.has_counters and f"{place}.counters.keys" in stored:
+            _load_rows(staged[-1], store, f"{place}.counters.", counters=True)
     for table, loaded in zip(tables, staged, strict=True):
         table.storage.swap(loaded)
 
 
+def _save_rows(storage: Storage, store: Any, prefix: str, counters: bool) -> None:
+    count, chunks = storage.scan(counters=counters)
+    arrays = {"keys": np.empty(count, np.int64)} | {
+        name: np.empty([count, width], np.int64 if name == USAGE else np.float32)
+        for name, width in storage.columns(counters).items()
+    }
+    start = 0
+    for chunk in chunks:
+        rows = slice(start, start := start + len(chunk.keys))
+        for name, values in {"keys": chunk.keys, **chunk.columns}.items():
+            arrays[name][rows] = values
+    for name, values in arrays.items():
+        store[prefix + name] = values
+
+
+def _load_rows(storage: Storage, store: Mapping[str, Any], prefix: str, counters: bool) -> None:
+    widths, stored = storage.columns(counters), set(store.keys())
+    columns = {n: store[prefix + n] for n in widths if n == WEIGHTS or prefix + n in stored}
+    keys, step = store[f"{prefix}keys"], chunk_rows(list(widths.values()))
+    for start in range(0, len(keys), step):
+        rows = slice(start, start + step)
+        storage.load(keys[rows], {name: values[rows] for name, values in columns.items()}, counters)
+
+
 def _identity(table: Variable) -> dict[str, Any]:
-    return {"name": table.name, "dim": table.dim, "key_dtype": table.key_dtype}
+    return {key: getattr(table, key) for key in _IDENTITY}

@@ -117,6 +117,7 @@ void Index::Grow(uint64_t hash) {
   const size_t first = EntryOf(hash) & ~(span - 1);
   for (size_t i = 0; i < span; ++i) directory_[first + i] = *halves[2 * i >= span];
   capacity_ = capacity;
+  segments_ += splits;
 }
 
 }  // namespace de

@@ -25,6 +25,7 @@ class Index {
   void Move(Key key, Row row);
   // Returns the row that `key` had, or kNoRow.
   Row Erase(Key key);
+  size_t bytes() const { return segments_ * capacity_ * sizeof(Slot); }
 
  private:
   struct __attribute__((packed, aligned(4))) Slot {
@@ -58,6 +59,7 @@ class Index {
   IndexHash hash_;
   size_t capacity_ = 64;  // Of every segment: the only one doubles until it can split.
   int depth_ = 0;
+  size_t segments_ = 1;
   uint64_t segments_made_ = 0;
   std::vector<Entry> directory_;
 };

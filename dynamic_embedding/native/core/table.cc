@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "cpu.h"
 
@@ -10,41 +11,44 @@ namespace {
 
 constexpr size_t kMaxWidth = 1 << 24;
 
-// The keys that `shard` owns, and where each stands in the batch.
-struct Owned {
-  Owned(Keys batch, Shard shard) {
-    keys.reserve(batch.size / shard.count);
-    places.reserve(batch.size / shard.count);
-    for (size_t i = 0; i < batch.size; ++i) {
-      if (!shard.Owns(batch[i])) continue;
-      keys.push_back(batch[i]);
-      places.push_back(i);
-    }
-  }
-  std::vector<Key> keys;
-  std::vector<size_t> places;
-};
-
-size_t CountNonFinite(Span<float> values) {
+std::vector<size_t> PlacesWithNoRow(const std::vector<Row>& rows) {
+  std::vector<size_t> places(rows.size());
   size_t count = 0;
-  Vectorized([&] {
-    size_t found = 0;
-    for (float value : values) found += !(std::fabs(value) <= std::numeric_limits<float>::max());
-    count = found;
-  });
-  return count;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    places[count] = i;
+    count += rows[i] == kNoRow;
+  }
+  places.resize(count);
+  return places;
 }
 
 }  // namespace
 
-Table::Table(std::string name, Initializer initializer, std::vector<float> default_row)
-    : name_(std::move(name)), default_row_(std::move(default_row)) {
+Table::Owned::Owned(Keys batch, Shard shard) {
+  keys.reserve(batch.size / shard.count);
+  places.reserve(batch.size / shard.count);
+  for (size_t i = 0; i < batch.size; ++i) {
+    if (!shard.Owns(batch[i])) continue;
+    keys.push_back(batch[i]);
+    places.push_back(i);
+  }
+}
+
+Table::Table(std::string name, Initializer initializer, std::vector<float> default_row,
+             Limits limits, uint64_t step)
+    : name_(std::move(name)),
+      default_row_(std::move(default_row)),
+      admit_after_(limits.admit_after),
+      contents_{std::move(initializer),
+                Store(limits.retention),
+                Store({Retention::Order::kLeastRecent, limits.max_counters}),
+                {0},
+                step} {
   Require(dim() >= 1 && dim() <= kMaxWidth, "Table '", name_, "' cannot have width ", dim(), ".");
-  Require(initializer.mean.size() == dim(), "Table '", name_, "' has width ", dim(),
-          " but an initializer of width ", initializer.mean.size(), ".");
-  contents_.initializer = std::move(initializer);
-  contents_.columns.emplace_back(dim());
-  contents_.fills = {0};
+  Require(contents_.initializer.mean.size() == dim(), "Table '", name_, "' has width ", dim(),
+          " but an initializer of width ", contents_.initializer.mean.size(), ".");
+  Require(step < Usage::kMostStep, "Table '", name_, "' cannot be at step ", step, ".");
+  contents_.rows.columns().emplace_back(dim());
 }
 
 std::shared_lock<std::shared_mutex> Table::LockToRead() const {
@@ -59,17 +63,28 @@ std::unique_lock<std::shared_mutex> Table::LockToWrite() {
   return lock;
 }
 
-Table::Status Table::status() const {
+Table::Status Table::status(Part part) const {
   const auto lock = LockToRead();
-  return {contents_.rows, version_};
+  const Journal& journal = store(part).journal();
+  return {store(part).size(),
+          version_,
+          contents_.baseline,
+          journal.changed_count(),
+          journal.removed().size(),
+          contents_.step,
+          store(part).bytes(),
+          inserted_,
+          evicted_};
 }
 
-void Table::Read(Keys keys, Missing missing, float* out, const Workers& workers) const {
+void Table::Read(Keys keys, Missing missing, float* out, const Workers& workers,
+                 bool* found) const {
   const auto lock = LockToRead();
-  const Column<float>& weights = contents_.columns[0];
+  const Column<float>& weights = contents_.rows.columns()[0];
   workers.ForRows(keys.size, dim(), [&](size_t start, size_t count) {
     std::vector<Row> rows(count + kLookahead, kNoRow);
-    contents_.index.Find(keys.Slice(start, count), rows.data());
+    contents_.rows.index().Find(keys.Slice(start, count), rows.data());
+    for (size_t i = 0; found && i < count; ++i) found[start + i] = rows[i] != kNoRow;
     Vectorized(dim(), [&](auto dim) {
       for (size_t i = 0; i < count; ++i) {
         if (rows[i + kLookahead] != kNoRow) PrefetchRow(weights[rows[i + kLookahead]], dim);
@@ -88,43 +103,23 @@ void Table::Read(Keys keys, Missing missing, float* out, const Workers& workers)
 
 void Table::Export(const std::function<std::pair<Key*, float*>(size_t)>& allocate) const {
   const auto lock = LockToRead();
-  const auto [keys, weights] = allocate(contents_.rows);
-  for (size_t row = 0; row < contents_.rows; ++row) {
-    keys[row] = *contents_.keys[row];
-    CopyRow(weights + row * dim(), contents_.columns[0][row], dim());
+  const Store& rows = contents_.rows;
+  const auto [keys, weights] = allocate(rows.size());
+  for (size_t row = 0; row < rows.size(); ++row) {
+    keys[row] = rows.key(row);
+    CopyRow(weights + row * dim(), rows.columns()[0][row], dim());
   }
-}
-
-size_t Table::Scan(uint64_t version, size_t start, size_t count, Key* keys,
-                   const std::vector<Span<float>>& columns) const {
-  const auto lock = LockToRead();
-  Require(version == version_, "Table '", name_,
-          "' changed while it was being saved. Do not train or edit it during a save.");
-  Require(start <= contents_.rows && count <= contents_.rows - start &&
-              columns.size() <= contents_.columns.size(),
-          "Table '", name_, "' does not have the rows or columns asked for.");
-  for (size_t i = 0; i < count; ++i) keys[i] = *contents_.keys[start + i];
-  size_t non_finite = 0;
-  for (size_t c = 0; c < columns.size(); ++c) {
-    const Column<float>& column = contents_.columns[c];
-    Require(columns[c].size == count * column.width(), "Column ", c, " of table '", name_,
-            "' has width ", column.width(), ".");
-    Vectorized(column.width(), [&](auto width) {
-      for (size_t i = 0; i < count; ++i) CopyRow(&columns[c][i * width], column[start + i], width);
-    });
-    non_finite += CountNonFinite(columns[c]);
-  }
-  return non_finite;
 }
 
 uint64_t Table::Digest(const Workers& workers) const {
   const auto lock = LockToRead();
+  const Store& rows = contents_.rows;
   std::atomic<uint64_t> digest{0};
-  workers.ForRows(contents_.rows, dim(), [&](size_t start, size_t count) {
+  workers.ForRows(rows.size(), dim(), [&](size_t start, size_t count) {
     uint64_t sum = 0;
     for (size_t row = start; row < start + count; ++row) {
-      uint64_t hash = Mix64(*contents_.keys[row]) + 1;
-      for (float weight : Span<float>(contents_.columns[0][row], dim())) {
+      uint64_t hash = Mix64(rows.key(row)) + 1;
+      for (float weight : Span<float>(rows.columns()[0][row], dim())) {
         uint32_t bits;
         std::memcpy(&bits, &weight, sizeof bits);
         hash = (hash ^ bits) * 0x9e3779b97f4a7c15ULL;
@@ -136,127 +131,102 @@ uint64_t Table::Digest(const Workers& workers) const {
   return digest;
 }
 
-void Table::InsertMissing(Keys keys, Row* rows) {
-  std::vector<size_t> missing;
-  for (size_t i = 0; i < keys.size; ++i) {
-    if (rows[i] == kNoRow) missing.push_back(i);
-  }
-  const size_t before = contents_.rows;
-  Require(before + missing.size() < kNoRow, "Table '", name_, "' is full: one rank holds at most ",
-          kNoRow - 1, " rows. Use more ranks.");
-  contents_.keys.Reserve(before + missing.size());
-  for (Column<float>& column : contents_.columns) column.Reserve(before + missing.size());
-  try {
-    for (size_t m = 0; m < missing.size(); ++m) {
-      if (m + kLookahead < missing.size()) contents_.index.Prefetch(keys[missing[m + kLookahead]]);
-      const size_t i = missing[m];
-      rows[i] = contents_.index.Insert(keys[i], contents_.rows);
-      if (rows[i] == contents_.rows) *contents_.keys[contents_.rows++] = keys[i];
-    }
-  } catch (const std::bad_alloc&) {
-    Truncate(before);
-    throw;
-  }
+std::vector<Row> Table::InsertAll(Store& store, Keys keys) {
+  std::vector<Row> rows(keys.size);
+  std::vector<size_t> places(keys.size);
+  std::iota(places.begin(), places.end(), 0);
+  store.Insert(keys, places, rows.data());
+  return rows;
 }
 
-void Table::Truncate(size_t rows) {
-  while (contents_.rows > rows) contents_.index.Erase(*contents_.keys[--contents_.rows]);
+std::vector<Row> Table::BeginStep(Keys keys, const Workers& workers) {
+  std::vector<Row> rows = contents_.rows.Find(keys, workers);
+  std::vector<size_t> missing = PlacesWithNoRow(rows);
+  if (admit_after_ > 1) missing = Admit(keys, missing, workers);
+  contents_.rows.Insert(keys, missing, rows.data());
+  return rows;
 }
 
-void Table::Upsert(Keys keys, const float* weights, Shard shard) {
+std::vector<size_t> Table::Admit(Keys keys, const std::vector<size_t>& places,
+                                 const Workers& workers) {
+  Store& counters = contents_.counters;
+  std::vector<Key> seen, admitted, waiting;
+  for (size_t place : places) seen.push_back(keys[place]);
+  std::vector<Row> rows = counters.Find(seen, workers);
+  std::vector<size_t> admitted_places;
+  for (size_t i = 0; i < seen.size(); ++i) {
+    const bool enough = rows[i] != kNoRow && counters.usage(rows[i]).count() + 1 >= admit_after_;
+    (enough ? admitted : waiting).push_back(seen[i]);
+    if (enough) admitted_places.push_back(places[i]);
+  }
+  counters.Remove(admitted);
+  const size_t first_new = counters.size();
+  counters.EndStep(InsertAll(counters, waiting), first_new, 1, contents_.step + 1, workers);
+  return admitted_places;
+}
+
+void Table::EndStep(const std::vector<Row>& rows, size_t first_new, const Workers& workers) {
+  inserted_ += contents_.rows.size() - first_new;
+  evicted_ += contents_.rows.EndStep(rows, first_new, admit_after_, ++contents_.step, workers);
+}
+
+void Table::Upsert(Keys keys, const float* weights, Shard shard, bool overwrite) {
   const Owned owned(keys, shard);
-  std::vector<Row> rows(owned.keys.size(), kNoRow);
   const auto lock = LockToWrite();
-  const size_t before = contents_.rows;
-  InsertMissing(owned.keys, rows.data());
+  Store& store = contents_.rows;
+  const size_t before = store.size();
+  const std::vector<Row> rows = InsertAll(store, owned.keys);
+  for (size_t c = 1; c < store.columns().size(); ++c) {
+    for (size_t row = before; row < store.size(); ++row) FillState(row, c);
+  }
   for (size_t i = 0; i < rows.size(); ++i) {
-    CopyRow(contents_.columns[0][rows[i]], weights + owned.places[i] * dim(), dim());
+    if (!overwrite && rows[i] < before) continue;
+    CopyRow(store.columns()[0][rows[i]], weights + owned.places[i] * dim(), dim());
+    const uint64_t count = store.has_usage() ? store.usage(rows[i]).count() : 0;
+    store.Touch(rows[i], Usage::Of(count, contents_.step));
   }
-  for (size_t c = 1; c < contents_.columns.size(); ++c) {
-    for (size_t row = before; row < contents_.rows; ++row) FillState(row, c);
-  }
-}
-
-void Table::Load(Keys keys, const std::vector<Span<const float>>& columns, Shard shard) {
-  const Owned owned(keys, shard);
-  std::vector<Row> rows(owned.keys.size(), kNoRow);
-  const auto lock = LockToWrite();
-  Require(columns.size() == contents_.columns.size(), "Table '", name_, "' has ",
-          contents_.columns.size(), " columns, not ", columns.size(), ".");
-  for (size_t c = 0; c < columns.size(); ++c) {
-    const size_t width = contents_.columns[c].width();
-    Require(columns[c].size == keys.size * width || (c > 0 && columns[c].size == 0), "Column ", c,
-            " of table '", name_, "' needs ", width, " values for each key.");
-  }
-  const size_t before = contents_.rows;
-  InsertMissing(owned.keys, rows.data());
-  if (contents_.rows != before + rows.size()) {
-    Truncate(before);
-    Require(false, "The rows given to table '", name_, "' hold a key twice.");
-  }
-  for (size_t c = 0; c < columns.size(); ++c) {
-    const Column<float>& column = contents_.columns[c];
-    Vectorized(column.width(), [&](auto width) {
-      for (size_t i = 0; i < rows.size(); ++i) {
-        columns[c].size ? CopyRow(column[rows[i]], &columns[c][owned.places[i] * width], width)
-                        : FillState(rows[i], c);
-      }
-    });
-  }
+  if (contents_.counters.size()) contents_.counters.Remove(owned.keys);
 }
 
 void Table::Remove(Keys keys) {
   const auto lock = LockToWrite();
-  for (size_t i = 0; i < keys.size; ++i) {
-    if (i + kLookahead < keys.size) contents_.index.Prefetch(keys[i + kLookahead]);
-    const Row row = contents_.index.Erase(keys[i]);
-    if (row == kNoRow) continue;
-    // The last row fills the gap, which keeps the numbering dense.
-    const Row last = --contents_.rows;
-    if (row == last) continue;
-    contents_.index.Move(*contents_.keys[row] = *contents_.keys[last], row);
-    for (Column<float>& column : contents_.columns) {
-      CopyRow(column[row], column[last], column.width());
-    }
-  }
-  contents_.keys.Shrink(contents_.rows);
-  for (Column<float>& column : contents_.columns) column.Shrink(contents_.rows);
+  contents_.rows.Remove(keys);
+  if (contents_.counters.size()) contents_.counters.Remove(keys);
+}
+
+void Table::Restrict(size_t rows, const Workers& workers) {
+  const auto lock = LockToWrite();
+  Require(contents_.rows.has_usage(), "Table '", name_, "' has no order of eviction.");
+  evicted_ += contents_.rows.Restrict(rows, workers);
 }
 
 void Table::Clear() {
   const auto lock = LockToWrite();
-  contents_.index = Index();
-  contents_.rows = 0;
-  contents_.keys.Shrink(0);
-  for (Column<float>& column : contents_.columns) column.Shrink(0);
+  contents_.rows.Clear();
+  contents_.counters.Clear();
+  ForgetBaseline();
 }
 
 void Table::ResetState(const std::vector<StateSpec>& state, int64_t trainer) {
   const auto lock = LockToWrite();
+  Store& rows = contents_.rows;
   std::vector<Column<float>> columns;
   std::vector<float> fills = {0};
   columns.emplace_back(dim());
   for (const StateSpec& spec : state) {
     Require(spec.width >= 1 && spec.width <= dim(), "Table '", name_,
             "' cannot have optimizer state of width ", spec.width, ".");
-    columns.emplace_back(spec.width).Reserve(contents_.rows);
+    columns.emplace_back(spec.width).Reserve(rows.size());
     fills.push_back(spec.fill);
   }
-  columns[0] = std::move(contents_.columns[0]);
-  contents_.columns = std::move(columns);
+  columns[0] = std::move(rows.columns()[0]);
+  rows.columns() = std::move(columns);
   contents_.fills = std::move(fills);
   contents_.trainer = trainer;
-  for (size_t c = 1; c < contents_.columns.size(); ++c) {
-    for (size_t row = 0; row < contents_.rows; ++row) FillState(row, c);
+  for (size_t c = 1; c < rows.columns().size(); ++c) {
+    for (size_t row = 0; row < rows.size(); ++row) FillState(row, c);
   }
-}
-
-void Table::Swap(Table& other) {
-  Require(this != &other && dim() == other.dim(), "Table '", name_,
-          "' can trade rows only with another table of its width.");
-  const auto first = std::min(this, &other)->LockToWrite();
-  const auto second = std::max(this, &other)->LockToWrite();
-  std::swap(contents_, other.contents_);
+  ForgetBaseline();
 }
 
 }  // namespace de

@@ -4,10 +4,8 @@
 #include <shared_mutex>
 #include <string>
 
-#include "column.h"
-#include "index.h"
 #include "initializer.h"
-#include "workers.h"
+#include "store.h"
 
 namespace de {
 
@@ -19,70 +17,123 @@ struct StateSpec {
   float fill;
 };
 
+// When a key gets a row, and how long it keeps it.
+struct Limits {
+  uint64_t admit_after = 1;
+  size_t max_counters = 0;
+  Retention retention = {};
+};
+
 // One rank's rows of one embedding table. Every method takes a whole batch and is atomic: readers
 // share a lock, writers take it alone.
 //
-// Rows are numbered densely in order of arrival. Column 0 holds the weights and the others hold
-// optimizer state.
+// Column 0 of the rows holds the weights and the others hold optimizer state. Keys that wait for
+// admission are in a second store, which has usage and no column.
 class Table {
  public:
   // What a key with no row reads.
   enum class Missing { kInitialRow, kDefaultRow };
+  enum Part { kRows, kCounters };
 
   struct Status {
     size_t rows;
-    uint64_t version;  // Changes with every write.
+    uint64_t version;         // Changes with every write.
+    uint64_t baseline;        // The save that changes are counted from, or zero.
+    size_t changed, removed;  // Since then.
+    uint64_t step;            // Updates in the table's whole life.
+    size_t bytes;
+    uint64_t inserted, evicted;  // By this process, in steps and by Restrict.
   };
 
-  Table(std::string name, Initializer initializer, std::vector<float> default_row);
+  // Rows on their way to or from a file. `usage` is empty, or a count and a step for each key.
+  template <class K, class F>
+  struct Chunk {
+    Span<K> keys;
+    std::vector<Span<F>> columns;
+    Span<K> usage;
+  };
+  struct Scanned {
+    size_t next, non_finite;
+  };
+
+  Table(std::string name, Initializer initializer, std::vector<float> default_row,
+        Limits limits = {}, uint64_t step = 0);
 
   const std::string& name() const { return name_; }
   size_t dim() const { return default_row_.size(); }
-  Status status() const;
+  Status status(Part part = kRows) const;
 
-  void Read(Keys keys, Missing missing, float* out, const Workers& workers) const;
+  void Read(Keys keys, Missing missing, float* out, const Workers& workers,
+            bool* found = nullptr) const;
   // Copies all keys and weights into the buffers that `allocate(rows)` returns.
   void Export(const std::function<std::pair<Key*, float*>(size_t)>& allocate) const;
-  // Copies `count` rows from number `start` on, provided the table is still at `version`.
-  // `columns` has a buffer for each leading column. Returns how many values are not finite.
-  size_t Scan(uint64_t version, size_t start, size_t count, Key* keys,
-              const std::vector<Span<float>>& columns) const;
   // A hash of the keys and weights that does not depend on their order. Zero when empty.
   uint64_t Digest(const Workers& workers) const;
 
-  // Sets weights for the keys that `shard` owns; of repeated keys the last counts.
-  void Upsert(Keys keys, const float* weights, Shard shard);
-  // Adds rows for the keys that `shard` owns, which must be new. `columns` has an entry for every
-  // column; one with no data leaves that state at its starting value.
-  void Load(Keys keys, const std::vector<Span<const float>>& columns, Shard shard);
+  // Sets weights for the keys that `shard` owns; of repeated keys the last counts. Without
+  // `overwrite`, rows that were there stay as they are.
+  void Upsert(Keys keys, const float* weights, Shard shard, bool overwrite = true);
   void Remove(Keys keys);
+  void Restrict(size_t rows, const Workers& workers);
   void Clear();
   // Replaces all optimizer state. Only updates that name `trainer` are accepted afterwards.
   void ResetState(const std::vector<StateSpec>& state, int64_t trainer);
-  // Moves each key's row by its gradient, inserting it first if it is new. Keys are distinct.
+  // Takes a step: moves each admitted key's row by its gradient, inserting it first if it is new,
+  // and then evicts. Keys are distinct.
   void Apply(Keys keys, const float* gradients, const Update& update, const Workers& workers);
-  // Trades rows, state and seed with a table of the same width.
+
+  // The rest serves saving and restoring, and is in transfer.cc.
+
+  // Fills `chunk`, which has a buffer for each leading column, with the rows from number `start`
+  // on, or only the changed ones, provided the table is still at `version`.
+  Scanned Scan(Part part, uint64_t version, bool changed_only, size_t start,
+               const Chunk<int64_t, float>& chunk) const;
+  std::vector<Key> Removed(Part part) const;
+  // Adds rows for the keys that `shard` owns, which must be new. The chunk has an entry for every
+  // column; one with no data leaves that state at its starting value.
+  void Load(Part part, const Chunk<const int64_t, const float>& chunk, Shard shard);
+  // Sets one column for those of `keys` that have a row, and returns how many do.
+  size_t SetColumn(size_t column, Keys keys, Span<const float> values);
+  // Removes keys from one part only.
+  void Remove(Part part, Keys keys);
+  // Trades everything with a table of the same width.
   void Swap(Table& other);
+  // Removes the keys given, and takes over the rows, counters and step of a table like this one.
+  void Absorb(const Table& changes, Keys removed_rows, Keys removed_counters);
+  // Counts changes from here on as since `baseline`, unless the table has left `version`.
+  void Mark(uint64_t version, uint64_t baseline);
 
  private:
   struct Contents {
     Initializer initializer;
-    Index index;
-    Column<Key> keys{1};
-    std::vector<Column<float>> columns;
+    Store rows, counters;
     std::vector<float> fills;  // By column; the weights' entry is unused.
+    uint64_t step;
     int64_t trainer = 0;
-    size_t rows = 0;
+    uint64_t baseline = 0;
+  };
+
+  // The keys that a shard owns, and where each stands in the batch.
+  struct Owned {
+    Owned(Keys batch, Shard shard);
+    std::vector<Key> keys;
+    std::vector<size_t> places;
   };
 
   std::shared_lock<std::shared_mutex> LockToRead() const;
   std::unique_lock<std::shared_mutex> LockToWrite();
-  // Gives a row to each key whose entry in `rows` is kNoRow, or to none if it throws. The caller
-  // fills the new rows' columns.
-  void InsertMissing(Keys keys, Row* rows);
-  void Truncate(size_t rows);
+  Store& store(Part part) { return part == kRows ? contents_.rows : contents_.counters; }
+  const Store& store(Part part) const { return const_cast<Table*>(this)->store(part); }
+  // Returns a row of `store` for each key, new ones unfilled.
+  static std::vector<Row> InsertAll(Store& store, Keys keys);
+  // Returns each key's row for the next step, or kNoRow if it is not admitted yet.
+  std::vector<Row> BeginStep(Keys keys, const Workers& workers);
+  void EndStep(const std::vector<Row>& rows, size_t first_new, const Workers& workers);
+  // Counts the keys at `places`, and returns the places of those that are now admitted.
+  std::vector<size_t> Admit(Keys keys, const std::vector<size_t>& places, const Workers& workers);
+  void ForgetBaseline();
   void FillState(Row row, size_t column) const {
-    const Column<float>& state = contents_.columns[column];
+    const Column<float>& state = contents_.rows.columns()[column];
     std::fill_n(state[row], state.width(), contents_.fills[column]);
   }
   template <class Rule>
@@ -91,10 +142,11 @@ class Table {
 
   const std::string name_;
   const std::vector<float> default_row_;
+  const uint64_t admit_after_;
   // A waiting writer holds the turnstile, or a steady stream of readers would starve it.
   mutable std::mutex turnstile_;
   mutable std::shared_mutex mutex_;
-  uint64_t version_ = 0;
+  uint64_t version_ = 0, inserted_ = 0, evicted_ = 0;
   Contents contents_;
 };
 

@@ -167,19 +167,14 @@ void Table::ApplyRule(const Rule& shared_rule, Keys keys, const float* gradients
   const auto lock = LockToWrite();
   Require(update.trainer == contents_.trainer, "Table '", name_,
           "' has since been given to another optimizer. A table has one optimizer at a time.");
-  const std::vector<Column<float>>& columns = contents_.columns;
+  const std::vector<Column<float>>& columns = contents_.rows.columns();
   std::vector<size_t> widths;
   for (size_t c = 1; c < columns.size(); ++c) widths.push_back(columns[c].width());
   Require(widths == shared_rule.State(dim()), "Table '", name_, "' does not hold the state that '",
           update.rule, "' needs. Was an option of the optimizer changed after it was built?");
 
-  std::vector<Row> rows(keys.size);
-  workers.ForRows(keys.size, 1, [&](size_t start, size_t count) {
-    contents_.index.Find(keys.Slice(start, count), &rows[start]);
-  });
-  const size_t first_new = contents_.rows;
-  InsertMissing(keys, rows.data());
-
+  const size_t first_new = contents_.rows.size();
+  const std::vector<Row> rows = BeginStep(keys, workers);
   workers.ForRows(keys.size, dim(), [&](size_t start, size_t count) {
     const bool adjusts = update.gradient_scale != 1 || update.clip_value > 0;
     std::vector<float> adjusted(adjusts ? dim() : 0);
@@ -191,8 +186,10 @@ void Table::ApplyRule(const Rule& shared_rule, Keys keys, const float* gradients
       const float limit = update.clip_value > 0 ? update.clip_value : INFINITY;
       const size_t column_count = columns.size();
       for (size_t i = start; i < start + count; ++i) {
+        if (rows[i] == kNoRow) continue;
         float* row[1 + kMaxState] = {};
-        const Row ahead = rows[std::min(i + kLookahead, keys.size - 1)];
+        Row ahead = rows[std::min(i + kLookahead, keys.size - 1)];
+        if (ahead == kNoRow) ahead = rows[i];
         for (size_t c = 0; c < column_count; ++c) {
           PrefetchRow(columns[c][ahead], dim);
           row[c] = columns[c][rows[i]];
@@ -213,6 +210,7 @@ void Table::ApplyRule(const Rule& shared_rule, Keys keys, const float* gradients
       }
     });
   });
+  EndStep(rows, first_new, workers);
 }
 
 void Table::Apply(Keys keys, const float* gradients, const Update& update, const Workers& workers) {

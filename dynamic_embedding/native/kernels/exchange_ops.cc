@@ -66,11 +66,6 @@ struct ExchangeOp {
       .Input("tables: table_count * resource") \
       .Input("turn: turn_count * resource")
 
-Table::Missing MissingRows(Attributes attributes) {
-  return attributes.Get<bool>("training") ? Table::Missing::kInitialRow
-                                          : Table::Missing::kDefaultRow;
-}
-
 struct RouteIds : ExchangeOp {
   explicit RouteIds(Attributes attributes)
       : ExchangeOp(attributes),
@@ -128,7 +123,7 @@ DE_EXCHANGE_OP(RouteIds)
 struct ServeRows : ExchangeOp {
   explicit ServeRows(Attributes attributes)
       : ExchangeOp(attributes),
-        missing(MissingRows(attributes)),
+        missing(attributes.GetMissing()),
         unique(attributes.Get<bool>("unique")) {}
 
   void Run(Call& call) const {
@@ -153,7 +148,7 @@ DE_EXCHANGE_OP(ServeRows)
 
 struct AssembleRows : ExchangeOp {
   explicit AssembleRows(Attributes attributes)
-      : ExchangeOp(attributes), missing(MissingRows(attributes)) {}
+      : ExchangeOp(attributes), missing(attributes.GetMissing()) {}
 
   void Run(Call& call) const {
     const std::vector<Table*> tables = call.GetTables();

@@ -173,6 +173,12 @@ class Attributes {
     return shard;
   }
 
+  Table::Missing GetMissing() const {
+    return Get<bool>("training") ? Table::Missing::kInitialRow : Table::Missing::kDefaultRow;
+  }
+
+  Table::Part GetPart() const { return Get<bool>("counters") ? Table::kCounters : Table::kRows; }
+
  private:
   tf::OpKernelConstruction* construction_;
 };

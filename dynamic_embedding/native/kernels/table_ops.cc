@@ -8,7 +8,16 @@ namespace {
 struct Create {
   explicit Create(Attributes attributes)
       : name(attributes.Get<std::string>("table_name")),
-        distribution(attributes.Get<std::string>("distribution")) {}
+        distribution(attributes.Get<std::string>("distribution")) {
+    const std::string evict = attributes.Get<std::string>("evict");
+    limits.admit_after = attributes.Get<int64_t>("admit_after");
+    limits.max_counters = attributes.Get<int64_t>("max_counters");
+    limits.retention.order = evict == "lru"   ? Retention::Order::kLeastRecent
+                             : evict == "lfu" ? Retention::Order::kLeastFrequent
+                                              : Retention::Order::kNone;
+    limits.retention.ttl_steps = attributes.Get<int64_t>("ttl_steps");
+    if (const int64_t rows = attributes.Get<int64_t>("max_rows")) limits.retention.max_rows = rows;
+  }
 
   void Run(Call& call) const {
     const auto mean = call.Vector<float>("mean"), default_row = call.Vector<float>("default_row");
@@ -20,31 +29,44 @@ struct Create {
                             call.Scalar<float>("spread"),
                             static_cast<uint64_t>(call.Scalar<int64_t>("seed"))};
     auto* resource = new TableResource(name, std::move(initializer),
-                                       std::vector<float>(default_row.begin(), default_row.end()));
+                                       std::vector<float>(default_row.begin(), default_row.end()),
+                                       limits, call.Scalar<int64_t>("step"));
     // The table lives as long as a tensor holds its handle.
     call.SetScalar("table", tf::ResourceHandle::MakeRefCountingHandle(
                                 resource, call.context()->device()->name(), {}, {}));
   }
   std::string name, distribution;
+  Limits limits;
 };
 DE_OP(Create)
     .Attr("table_name: string")
     .Attr("distribution: {'constant', 'uniform', 'normal', 'truncated_normal'}")
+    .Attr("admit_after: int >= 1 = 1")
+    .Attr("max_counters: int >= 0 = 0")
+    .Attr("evict: {'none', 'lru', 'lfu'} = 'none'")
+    .Attr("max_rows: int >= 0 = 0")
+    .Attr("ttl_steps: int >= 0 = 0")
     .Input("mean: float")
     .Input("spread: float")
     .Input("seed: int64")
     .Input("default_row: float")
+    .Input("step: int64")
     .Output("table: resource")
     .SetIsStateful();
 
+// Gives the fields of Table::Status, in their order.
 struct Status {
+  explicit Status(Attributes attributes) : part(attributes.GetPart()) {}
+
   void Run(Call& call) const {
-    const Table::Status status = call.GetTable().status();
-    call.SetScalar<int64_t>("rows", status.rows);
-    call.SetScalar<int64_t>("version", status.version);
+    const Table::Status s = call.GetTable().status(part);
+    const uint64_t fields[] = {s.rows, s.version, s.baseline, s.changed, s.removed,
+                               s.step, s.bytes,   s.inserted, s.evicted};
+    call.SetVector("status", 0, std::vector<int64_t>(std::begin(fields), std::end(fields)));
   }
+  Table::Part part;
 };
-DE_OP(Status).Input("table: resource").Output("rows: int64").Output("version: int64");
+DE_OP(Status).Attr("counters: bool = false").Input("table: resource").Output("status: int64");
 
 struct Digest {
   void Run(Call& call) const {
@@ -54,14 +76,22 @@ struct Digest {
 DE_OP(Digest).Input("table: resource").Output("digest: int64");
 
 struct Read {
+  explicit Read(Attributes attributes) : missing(attributes.GetMissing()) {}
+
   void Run(Call& call) const {
     const Table& table = call.GetTable();
     const Keys keys = call.Vector<Key>("keys");
     float* rows = call.Output<float>("rows", 0, {keys.size, table.dim()});
-    table.Read(keys, Table::Missing::kDefaultRow, rows, call.workers());
+    table.Read(keys, missing, rows, call.workers(), call.Output<bool>("found", 0, {keys.size}));
   }
+  Table::Missing missing;
 };
-DE_OP(Read).Input("table: resource").Input("keys: int64").Output("rows: float");
+DE_OP(Read)
+    .Attr("training: bool = false")
+    .Input("table: resource")
+    .Input("keys: int64")
+    .Output("rows: float")
+    .Output("found: bool");
 
 struct Export {
   void Run(Call& call) const {
@@ -74,79 +104,40 @@ struct Export {
 };
 DE_OP(Export).Input("table: resource").Output("keys: int64").Output("rows: float");
 
-struct Scan {
-  explicit Scan(Attributes attributes) : column_count(attributes.Get<int>("column_count")) {}
-
-  void Run(Call& call) const {
-    const Table& table = call.GetTable();
-    const size_t count = call.Scalar<int64_t>("count");
-    const auto widths = call.Vector<int64_t>("widths");
-    Require(widths.size == column_count, "There must be one width for each column.");
-    Require(count <= table.status().rows, "Table '", table.name(), "' has fewer than ", count,
-            " rows. Did it change while it was being saved?");
-    std::vector<Span<float>> columns;
-    for (size_t c = 0; c < widths.size; ++c) {
-      const size_t width = widths[c];
-      columns.emplace_back(call.Output<float>("columns", c, {count, width}), count * width);
-    }
-    call.SetScalar<int64_t>(
-        "non_finite", table.Scan(call.Scalar<int64_t>("version"), call.Scalar<int64_t>("start"),
-                                 count, call.Output<Key>("keys", 0, {count}), columns));
-  }
-  size_t column_count;
-};
-DE_OP(Scan)
-    .Attr("column_count: int >= 1")
-    .Input("table: resource")
-    .Input("version: int64")
-    .Input("start: int64")
-    .Input("count: int64")
-    .Input("widths: int64")
-    .Output("keys: int64")
-    .Output("columns: column_count * float")
-    .Output("non_finite: int64");
-
 struct Upsert {
-  explicit Upsert(Attributes attributes) : shard(attributes.GetShard()) {}
+  explicit Upsert(Attributes attributes)
+      : shard(attributes.GetShard()), overwrite(attributes.Get<bool>("overwrite")) {}
 
   void Run(Call& call) const {
     Table& table = call.GetTable();
     const Keys keys = call.Vector<Key>("keys");
-    table.Upsert(keys, call.RowsFor(table, keys, "rows").data, shard);
+    table.Upsert(keys, call.RowsFor(table, keys, "rows").data, shard, overwrite);
   }
   Shard shard;
+  bool overwrite;
 };
 DE_OP(Upsert)
+    .Attr("overwrite: bool = true")
     .Attr("rank: int")
     .Attr("ranks: int")
     .Input("table: resource")
     .Input("keys: int64")
     .Input("rows: float");
 
-struct Load {
-  explicit Load(Attributes attributes) : shard(attributes.GetShard()) {}
-
-  void Run(Call& call) const {
-    std::vector<Span<const float>> columns;
-    for (size_t c = 0; c < call.Count("columns"); ++c) {
-      columns.push_back(Values<float>(call.Input("columns", c)));
-    }
-    call.GetTable().Load(call.Vector<Key>("keys"), columns, shard);
-  }
-  Shard shard;
-};
-DE_OP(Load)
-    .Attr("rank: int")
-    .Attr("ranks: int")
-    .Attr("column_count: int >= 1")
-    .Input("table: resource")
-    .Input("keys: int64")
-    .Input("columns: column_count * float");
-
 struct Remove {
   void Run(Call& call) const { call.GetTable().Remove(call.Vector<Key>("keys")); }
 };
 DE_OP(Remove).Input("table: resource").Input("keys: int64");
+
+struct Restrict {
+  void Run(Call& call) const {
+    Table& table = call.GetTable();
+    const int64_t rows = call.Scalar<int64_t>("rows");
+    Require(rows >= 0, "Table '", table.name(), "' cannot be left with ", rows, " rows.");
+    table.Restrict(rows, call.workers());
+  }
+};
+DE_OP(Restrict).Input("table: resource").Input("rows: int64");
 
 struct Clear {
   void Run(Call& call) const { call.GetTable().Clear(); }
@@ -168,11 +159,6 @@ DE_OP(ResetState)
     .Input("widths: int64")
     .Input("fills: float")
     .Input("trainer: int64");
-
-struct Swap {
-  void Run(Call& call) const { call.GetTable().Swap(call.GetTable("other")); }
-};
-DE_OP(Swap).Input("table: resource").Input("other: resource");
 
 struct CpuPath {
   void Run(Call& call) const {

@@ -1,0 +1,118 @@
+#include "store.h"
+
+#include "cpu.h"
+
+namespace de {
+
+size_t Store::bytes() const {
+  size_t row_bytes = sizeof(Key) + has_usage() * sizeof(Usage);
+  for (const Column<float>& column : columns_) row_bytes += column.width() * sizeof(float);
+  const size_t queued = by_age_.queue.size() + by_count_.queue.size();
+  return size_ * row_bytes + index_.bytes() + journal_.bytes() + queued * sizeof(Key);
+}
+
+std::vector<Row> Store::Find(Keys keys, const Workers& workers) const {
+  std::vector<Row> rows(keys.size);
+  workers.ForRows(keys.size, 1, [&](size_t start, size_t count) {
+    index_.Find(keys.Slice(start, count), rows.data() + start);
+  });
+  return rows;
+}
+
+void Store::Insert(Keys keys, const std::vector<size_t>& places, Row* rows) {
+  const size_t before = size_, most = size_ + places.size();
+  Require(most < kNoRow, "A table is full: one rank holds at most ", kNoRow - 1,
+          " rows. Use more ranks.");
+  keys_.Reserve(most);
+  if (has_usage()) usage_.Reserve(most);
+  for (Column<float>& column : columns_) column.Reserve(most);
+  try {
+    for (size_t p = 0; p < places.size(); ++p) {
+      if (p + kLookahead < places.size()) index_.Prefetch(keys[places[p + kLookahead]]);
+      const size_t i = places[p];
+      rows[i] = index_.Insert(keys[i], size_);
+      if (rows[i] == size_) *keys_[size_++] = keys[i];
+    }
+    journal_.Resize(size_);
+  } catch (const std::bad_alloc&) {
+    Truncate(before);
+    throw;
+  }
+  for (size_t row = before; has_usage() && row < size_; ++row) *usage_[row] = {};
+}
+
+void Store::Truncate(size_t rows) {
+  while (size_ > rows) index_.Erase(*keys_[--size_]);
+  journal_.Resize(size_);
+}
+
+void Store::Touch(Row row, Usage usage) {
+  journal_.Change(row);
+  if (has_usage()) Enqueue(*usage_[row] = usage, key(row));
+}
+
+void Store::Remove(Keys keys) {
+  Erase(keys, {});
+  Shrink(size_);
+}
+
+void Store::Erase(Keys keys, const Workers& workers) {
+  std::vector<Row> holes, movers;
+  std::vector<bool> gone(keys.size);  // By distance from the last row.
+  holes.reserve(keys.size);
+  movers.reserve(keys.size);
+  journal_.ReserveRemovals(keys.size);
+  for (size_t i = 0; i < keys.size; ++i) {
+    if (i + kLookahead < keys.size) index_.Prefetch(keys[i + kLookahead]);
+    const Row row = index_.Erase(keys[i]);
+    if (row == kNoRow) continue;
+    journal_.Remove(row, keys[i]);
+    holes.push_back(row);
+    if (size_ - 1 - row < gone.size()) gone[size_ - 1 - row] = true;
+  }
+  // The last rows fill the gaps, which keeps the numbering dense.
+  const size_t kept = size_ - holes.size();
+  for (size_t row = kept; row < size_; ++row) {
+    if (!gone[size_ - 1 - row]) movers.push_back(row);
+  }
+  holes.erase(std::remove_if(holes.begin(), holes.end(), [=](Row row) { return row >= kept; }),
+              holes.end());
+  // Task 0 moves what is not in a column of floats.
+  const auto move = [&](size_t task) {
+    const auto ahead = [&](size_t i) { return std::min(i + kLookahead, holes.size() - 1); };
+    if (task > 0) {
+      const Column<float>& column = columns_[task - 1];
+      return Vectorized(column.width(), [&](auto width) {
+        for (size_t i = 0; i < holes.size(); ++i) {
+          PrefetchRow(column[holes[ahead(i)]], width);
+          CopyRow(column[holes[i]], column[movers[i]], width);
+        }
+      });
+    }
+    for (size_t i = 0; i < holes.size(); ++i) {
+      index_.Prefetch(key(movers[ahead(i)]));
+      __builtin_prefetch(keys_[holes[ahead(i)]]);
+      index_.Move(*keys_[holes[i]] = key(movers[i]), holes[i]);
+      if (has_usage()) *usage_[holes[i]] = usage(movers[i]);
+      journal_.Move(movers[i], holes[i]);
+    }
+  };
+  (holes.size() < 1000 ? Workers() : workers).ForEach(1 + columns_.size(), move);
+  journal_.Resize(size_ = kept);
+}
+
+void Store::Shrink(size_t rows) {
+  keys_.Shrink(rows);
+  usage_.Shrink(rows);
+  for (Column<float>& column : columns_) column.Shrink(rows);
+}
+
+void Store::Clear() {
+  index_ = Index();
+  Shrink(size_ = 0);
+  StopJournal();
+  by_age_.queue.Reset();
+  by_count_.queue.Reset();
+}
+
+}  // namespace de

@@ -1,0 +1,175 @@
+// The table's part in saving and restoring.
+#include <algorithm>
+
+#include "cpu.h"
+#include "table.h"
+
+namespace de {
+namespace {
+
+size_t CountNonFinite(Span<float> values) {
+  size_t count = 0;
+  Vectorized([&] {
+    size_t found = 0;
+    for (float value : values) found += !(std::fabs(value) <= std::numeric_limits<float>::max());
+    count = found;
+  });
+  return count;
+}
+
+}  // namespace
+
+Table::Scanned Table::Scan(Part part, uint64_t version, bool changed_only, size_t start,
+                           const Chunk<int64_t, float>& chunk) const {
+  const auto lock = LockToRead();
+  const Store& from = store(part);
+  Require(version == version_, "Table '", name_,
+          "' changed while it was being saved. Do not train or edit it during a save.");
+  Require(!changed_only || from.journal().active(), "Table '", name_, "' counts no changes.");
+  const size_t count = chunk.keys.size;
+  std::vector<Row> rows;
+  rows.reserve(count);
+  for (; rows.size() < count && start < from.size(); ++start) {
+    if (!changed_only || from.journal().changed(start)) rows.push_back(start);
+  }
+  Require(rows.size() == count && chunk.columns.size() <= from.columns().size() &&
+              (chunk.usage.size == 0 || (from.has_usage() && chunk.usage.size == 2 * count)),
+          "Table '", name_, "' does not have the rows or columns asked for.");
+  for (size_t i = 0; i < count; ++i) chunk.keys[i] = from.key(rows[i]);
+  for (size_t i = 0; 2 * i < chunk.usage.size; ++i) {
+    chunk.usage[2 * i] = from.usage(rows[i]).count();
+    chunk.usage[2 * i + 1] = from.usage(rows[i]).step();
+  }
+  size_t non_finite = 0;
+  for (size_t c = 0; c < chunk.columns.size(); ++c) {
+    const Column<float>& column = from.columns()[c];
+    const Span<float> out = chunk.columns[c];
+    Require(out.size == count * column.width(), "Column ", c, " of table '", name_, "' has width ",
+            column.width(), ".");
+    Vectorized(column.width(), [&](auto width) {
+      for (size_t i = 0; i < count; ++i) CopyRow(&out[i * width], column[rows[i]], width);
+    });
+    non_finite += CountNonFinite(out);
+  }
+  return {start, non_finite};
+}
+
+std::vector<Key> Table::Removed(Part part) const {
+  const auto lock = LockToRead();
+  return store(part).journal().removed();
+}
+
+void Table::Load(Part part, const Chunk<const int64_t, const float>& chunk, Shard shard) {
+  const auto& [keys, columns, usage] = chunk;
+  const Owned owned(keys, shard);
+  const auto lock = LockToWrite();
+  Store& to = store(part);
+  Require(columns.size() == to.columns().size(), "Table '", name_, "' has ", to.columns().size(),
+          " columns, not ", columns.size(), ".");
+  for (size_t c = 0; c < columns.size(); ++c) {
+    const size_t width = to.columns()[c].width();
+    Require(columns[c].size == keys.size * width || (c > 0 && columns[c].size == 0), "Column ", c,
+            " of table '", name_, "' needs ", width, " values for each key.");
+  }
+  Require(usage.size == 0 || usage.size == 2 * keys.size, "Each key needs a count and a step.");
+  for (size_t i = 0; i < usage.size; i += 2) {
+    Require(usage[i] >= 0 && static_cast<uint64_t>(usage[i + 1]) <= contents_.step, "Table '",
+            name_, "' got a count or a step that it cannot have reached.");
+  }
+  const size_t before = to.size();
+  const std::vector<Row> rows = InsertAll(to, owned.keys);
+  if (to.size() != before + rows.size()) {
+    to.Truncate(before);
+    Require(false, "The rows given to table '", name_, "' hold a key twice.");
+  }
+  for (size_t c = 0; c < columns.size(); ++c) {
+    const Column<float>& column = to.columns()[c];
+    const Span<const float> values = columns[c];
+    Vectorized(column.width(), [&](auto width) {
+      for (size_t i = 0; i < rows.size(); ++i) {
+        values.size ? CopyRow(column[rows[i]], &values[owned.places[i] * width], width)
+                    : FillState(rows[i], c);
+      }
+    });
+  }
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const size_t at = 2 * owned.places[i];
+    to.Touch(rows[i],
+             usage.size ? Usage::Of(usage[at], usage[at + 1]) : Usage::Of(0, contents_.step));
+  }
+}
+
+size_t Table::SetColumn(size_t column, Keys keys, Span<const float> values) {
+  const auto lock = LockToWrite();
+  const std::vector<Column<float>>& columns = contents_.rows.columns();
+  Require(column < columns.size() && values.size == keys.size * columns[column].width(), "Table '",
+          name_, "' has no column ", column, " that these values fit.");
+  const size_t width = columns[column].width();
+  const std::vector<Row> rows = contents_.rows.Find(keys);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (rows[i] != kNoRow) CopyRow(columns[column][rows[i]], &values[i * width], width);
+  }
+  ForgetBaseline();
+  return rows.size() - std::count(rows.begin(), rows.end(), kNoRow);
+}
+
+void Table::Remove(Part part, Keys keys) {
+  const auto lock = LockToWrite();
+  store(part).Remove(keys);
+}
+
+void Table::Swap(Table& other) {
+  Require(this != &other && dim() == other.dim(), "Table '", name_,
+          "' can trade rows only with another table of its width.");
+  const auto first = std::min(this, &other)->LockToWrite();
+  const auto second = std::max(this, &other)->LockToWrite();
+  std::swap(contents_, other.contents_);
+}
+
+void Table::Absorb(const Table& changes, Keys removed_rows, Keys removed_counters) {
+  Require(this != &changes, "Table '", name_, "' cannot take changes from itself.");
+  std::shared_lock<std::shared_mutex> theirs;  // Locks are taken in the order of their addresses.
+  if (&changes < this) theirs = changes.LockToRead();
+  const auto ours = LockToWrite();
+  if (!theirs) theirs = changes.LockToRead();
+  const auto layout = [](const Store& store) {
+    std::vector<size_t> widths = {store.has_usage()};
+    for (const Column<float>& column : store.columns()) widths.push_back(column.width());
+    return widths;
+  };
+  Require(layout(contents_.rows) == layout(changes.contents_.rows), "Table '", name_,
+          "' can take changes only from a table with its columns.");
+  ForgetBaseline();
+  for (const auto& [part, removed] :
+       {std::pair(kRows, removed_rows), std::pair(kCounters, removed_counters)}) {
+    const Store& from = changes.store(part);
+    Store& to = store(part);
+    std::vector<Key> keys(from.size());
+    for (size_t row = 0; row < keys.size(); ++row) keys[row] = from.key(row);
+    to.Remove(removed);
+    const std::vector<Row> rows = InsertAll(to, keys);
+    for (size_t c = 0; c < to.columns().size(); ++c) {
+      const Column<float>&source = from.columns()[c], &target = to.columns()[c];
+      for (size_t i = 0; i < rows.size(); ++i) CopyRow(target[rows[i]], source[i], source.width());
+    }
+    for (size_t i = 0; to.has_usage() && i < rows.size(); ++i) to.Touch(rows[i], from.usage(i));
+  }
+  contents_.step = changes.contents_.step;
+}
+
+void Table::Mark(uint64_t version, uint64_t baseline) {
+  const auto lock = LockToWrite();
+  ForgetBaseline();
+  if (--version_ != version) return;  // A mark is no write.
+  contents_.rows.StartJournal();
+  contents_.counters.StartJournal();
+  contents_.baseline = baseline;
+}
+
+void Table::ForgetBaseline() {
+  contents_.baseline = 0;
+  contents_.rows.StopJournal();
+  contents_.counters.StopJournal();
+}
+
+}  // namespace de

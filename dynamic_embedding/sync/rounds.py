@@ -1,0 +1,104 @@
+"""A round, as its steps: quorum, exchange, commit."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dynamic_embedding import job, replicas, roll_call, stopping
+from dynamic_embedding.optimizer import DynamicEmbeddingOptimizer
+from dynamic_embedding.sync import exchange
+from dynamic_embedding.sync.exchange import Rows
+from dynamic_embedding.sync.replica import Replica
+from dynamic_embedding.sync.strategies import Strategy
+from dynamic_embedding.table import ANCHOR, Variable
+
+
+def run(replica: Replica, strategy: Strategy, optimizer: DynamicEmbeddingOptimizer) -> bool:
+    """Takes part in a round. Returns whether the groups hold the same model after it."""
+    dense, rows = replica.dense_deltas(), list(replica.row_deltas())
+    arrays = [*dense, *(some.values for some in rows), *replica.sums()]
+    ready, broken = _quorum(replica.steps > 0, all(np.isfinite(a).all() for a in arrays))
+    if job.group_number() in broken:
+        replica.go_back()
+        _repair(optimizer)
+        rows = list(replica.row_deltas())
+    if not ready:
+        return True
+    if len(ready) < strategy.min_groups:
+        replica.refused_at.assign(replica.steps)
+        _warn(
+            f"A round was refused: only the groups {ready} have new progress, and min_groups is "
+            f"{strategy.min_groups}. Each group keeps its own weights until a round takes place."
+        )
+        return False
+
+    if job.group_number() not in ready:
+        dense = [np.zeros_like(delta) for delta in dense]
+    dense_sums, row_sums = exchange.sum_dense(dense, "deltas"), exchange.sum_rows(rows)
+    strategy.exchange(replica)
+
+    # Each rank of a group has added the dense deltas, but a row's only its owner.
+    _commit_dense(replica, strategy, [d / (len(ready) * job.replica().size) for d in dense_sums])
+    for table, (keys, total) in zip(replica.tables, row_sums, strict=True):
+        _commit_rows(replica, strategy, table, Rows(keys, total / len(ready)))
+    replica.move_anchor()
+    return True
+
+
+def _quorum(has_steps: bool, is_finite: bool) -> tuple[list[int], list[int]]:
+    """Returns the groups that contribute, and those whose delta is not finite."""
+    mine = [has_steps, is_finite, stopping.is_wished()]
+    reports = np.reshape(roll_call.gather(job.world(), roll_call.ROUND, mine), [job.groups(), -1, 3])
+    if reports[..., 2].any():
+        stopping.agree()
+    stepped, finite = reports[..., 0].any(axis=1), reports[..., 1].all(axis=1)
+    broken = np.flatnonzero(~finite).tolist()
+    if broken:
+        _warn(
+            f"The groups {broken} have NaN or infinite weights. They are left out of this round, "
+            "and lose their steps since the last one."
+        )
+    return np.flatnonzero(stepped & finite).tolist(), broken
+
+
+def _commit_dense(replica: Replica, strategy: Strategy, deltas: Sequence[np.ndarray]) -> None:
+    trained = {id(weight): place for place, weight in enumerate(replica.trainable)}
+    for weight, anchor, delta in zip(replica.weights, replica.anchors, deltas, strict=True):
+        # Statistics are only averaged: momentum could take a variance below zero.
+        if (place := trained.get(id(weight))) is not None:
+            state = {slot: replica.slots[slot][place].numpy() for slot in strategy.outer_slots}
+            delta = strategy.outer_step(delta, state)
+            for slot, value in state.items():
+                replica.slots[slot][place].assign(value)
+        start = replicas.to_numpy(anchor)
+        if not anchor.dtype.is_floating:
+            delta = np.rint(delta).astype(np.int64)
+        weight.assign(np.where(delta == 0, start, (start + delta).astype(start.dtype)))
+
+
+def _commit_rows(replica: Replica, strategy: Strategy, table: Variable, deltas: Rows) -> None:
+    keys, slots = deltas.keys, replica.row_slots[table.name]
+    # A row that this group has not touched is its own anchor.
+    anchor, touched = slots[ANCHOR].storage.read(keys)
+    start = tf.where(touched[:, None], anchor[:, :-1], table.storage.read(keys, training=True)[0])
+    state = {slot: slots[slot].lookup(keys).numpy() for slot in strategy.outer_slots}
+    table.storage.upsert(keys, start.numpy() + strategy.outer_step(deltas.values, state))
+    for slot, values in state.items():
+        slots[slot].upsert(keys, values)
+
+
+def _repair(optimizer: Any) -> None:
+    """Restarts the dense optimizer state that a bad gradient has spoiled."""
+    start = getattr(optimizer.inner_optimizer, "initial_accumulator_value", 0)
+    for variable in optimizer.inner_optimizer.variables:
+        if tf.as_dtype(variable.dtype).is_floating:
+            value = replicas.to_numpy(variable)
+            fresh = np.asarray(start if "accumulator" in variable.name else 0, value.dtype)
+            variable.assign(np.where(np.isfinite(value), value, fresh))
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RuntimeWarning, stacklevel=2)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from dynamic_embedding import job, roll_call
 from dynamic_embedding.checkpoint import files, folders, objects, restoring, saving
 from dynamic_embedding.checkpoint.manifest import Manifest
+from dynamic_embedding.checkpoint.matching import Choice
 from dynamic_embedding.checkpoint.state import State
 from dynamic_embedding.checkpoint.stock_manager import StockManagerShim, run_callbacks
 
@@ -114,25 +115,29 @@ class Checkpoint(StockManagerShim):
             dense: False restores nothing but tables.
             optimizer_state: False leaves the optimizer as it is, and gives rows fresh state.
         """
-        choice = restoring.Choice(tables, dense, optimizer_state)
-        status = self._load(save_path, choice)
-        if save_path is not None and self._last is not None and choice == restoring.Choice():
-            self.save_counter.assign(self._last.save_counter)
-        return status
+        return self._restore(save_path, Choice(tables, dense, optimizer_state))
 
     def read(self, save_path: Path | None, options: Any = None) -> RestoreStatus:
         """Restores as `restore` does, but leaves `save_counter` alone."""
-        return self._load(save_path, restoring.Choice())
+        return self._load(save_path, Choice())
 
     def _state(self) -> State:
         return State(self._objects)
 
-    def _load(self, path: Path | None, choice: restoring.Choice) -> RestoreStatus:
+    def _restore(self, path: Path | None, choice: Choice, catch_up: bool = False) -> RestoreStatus:
+        status = self._load(path, choice, catch_up)
+        if path is not None and self._last is not None and choice == Choice():
+            self.save_counter.assign(self._last.save_counter)
+        return status
+
+    def _load(self, path: Path | None, choice: Choice, catch_up: bool = False) -> RestoreStatus:
         state, group = self._state(), job.world()
         if path is None:
             state.align(group)
             return RestoreStatus(None)
-        self._last, unused = restoring.restore(group, files.normalize(path), state, choice)
+        self._last, unused = restoring.restore(
+            group, files.normalize(path), state, choice, catch_up
+        )
         if not choice.dense:
             state.align(group)
         return RestoreStatus(unused)

@@ -10,9 +10,13 @@ from dynamic_embedding import replicas
 from dynamic_embedding.checkpoint import arrays, manifest
 from dynamic_embedding.checkpoint.manifest import File, Tensor
 from dynamic_embedding.checkpoint.state import VariableList
-from dynamic_embedding.job import Group
 
-_KINDS = {"weights": "the weights", "random": "the random state", "optimizer": "the state"}
+_KINDS = {
+    "weights": "the weights",
+    "random": "the random state",
+    "optimizer": "the state",
+    "sync": "the state",
+}
 
 
 def describe(variables: Sequence[Any]) -> list[Tensor]:
@@ -57,12 +61,12 @@ def mismatch(saved: manifest.Dense, live: VariableList) -> str | None:
     return None
 
 
-def read(folder: str, saved: manifest.Dense, group: Group) -> list[np.ndarray]:
-    """Returns this rank's values: its own if the job has its old size, and otherwise rank 0's."""
+def read(folder: str, saved: manifest.Dense, rank: int) -> list[np.ndarray]:
+    """Returns the values that `rank` had in the job that saved them."""
     values = _read(folder, saved.file, subject(saved), saved.tensors)
-    if len(saved.local_files) == group.size:
+    if saved.local_files:
         tensors = [saved.tensors[place] for place in saved.local_places]
-        own = _read(folder, saved.local_files[group.rank], subject(saved), tensors)
+        own = _read(folder, saved.local_files[rank], subject(saved), tensors)
         for place, value in zip(saved.local_places, own, strict=True):
             values[place] = value
     return values

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import warnings
 from typing import Any
 
 import keras
@@ -59,6 +60,13 @@ def save_model(
     roll_call.require_same(group, PURPOSE, "their path or tables", [path, [t.name for t in tables]])
     root, functions = endpoints.build(model, signatures, input_signature)
     state.require_aligned(group, PURPOSE)
+    replica = state.replica()
+    if replica and job.groups() > 1 and any(roll_call.gather(group, PURPOSE, replica.steps)):
+        warnings.warn(
+            f"The groups are between two rounds, so {path} lacks the latest steps of all but the "
+            "first.",
+            stacklevel=2,
+        )
 
     def begin() -> tuple[str, str]:
         target = os.path.realpath(path) if files.is_local(path) else path
@@ -70,7 +78,7 @@ def save_model(
         _refuse_non_finite(dense.non_finite(state.variable_lists(False)[0].variables))
         for table in tables:
             others = [report[table.name] for report in reports if table.name in report]
-            _freeze(table, scratch, msgspec.convert(others, list[manifest.Part]))
+            _freeze(table, scratch, msgspec.convert(others, list[manifest.Table]))
         _write(root, functions, files.join(scratch, "new"), options)
         _put_in_place(scratch, target)
 
@@ -117,17 +125,16 @@ def _hand_over(group: job.Group, tables: list[Variable], scratch: str) -> dict[s
     written = {}
     with rows_bar(group, "Exporting", 0) if group.rank else contextlib.nullcontext() as bar:
         for number, table in enumerate(tables):
-            if table.group.rank > 0:
+            if table.group.rank > 0 and job.group_number() == 0:
                 written[table.name], bad = parts.write(scratch, f"table{number}", table, False, bar)
                 _refuse_non_finite([f"table '{table.name}'"] if bad else [])
     return msgspec.to_builtins(written)
 
 
-def _freeze(table: Variable, scratch: str, others: list[manifest.Part]) -> None:
+def _freeze(table: Variable, scratch: str, others: list[manifest.Table]) -> None:
     """Gives the table's frozen lookup the rows of all ranks."""
-    saved = parts.describe(table, others, with_state=False)
     own_count, own = table.storage.scan(with_state=False)
-    keys = np.empty(own_count + saved.rows, np.int64)
+    keys = np.empty(own_count + sum(shard.size for shard in others), np.int64)
     rows, start = table.frozen.allocate(len(keys)), 0
     with rows_bar(job.ALONE, f"Exporting table '{table.name}'", len(keys)) as bar:
 
@@ -140,8 +147,8 @@ def _freeze(table: Variable, scratch: str, others: list[manifest.Part]) -> None:
         for chunk in own:
             _refuse_non_finite([f"table '{table.name}'"] if chunk.non_finite else [])
             add(chunk.keys, chunk.columns)
-        for number in range(len(others)):
-            for some_keys, columns in parts.read(scratch, saved, number, [WEIGHTS]):
+        for shard in others:
+            for some_keys, columns in parts.read_all(scratch, shard, "parts", [WEIGHTS]):
                 add(some_keys, columns)
     order = np.argsort(keys)
     # One step at a time, so that no more than two copies of the rows are alive.

@@ -10,6 +10,7 @@ import functools
 import os
 import posixpath
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -159,6 +160,23 @@ def reading(path: str) -> Iterator[Callable[[int], bytes]]:
     """Yields a function that returns the next so many bytes, or the rest for -1."""
     with _about(path), _call(open, _gfile.GFile, path, "rb") as file:
         yield file.read
+
+
+@contextlib.contextmanager
+def opened(path: str, mode: str = "rb") -> Iterator[Any]:
+    """Yields a real binary file, for libraries that need one. A remote one has a local copy."""
+    with _about(path), contextlib.ExitStack() as stack:
+        local = (
+            path
+            if is_local(path)
+            else join(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
+        )
+        if local != path and mode == "rb":
+            _gfile.copy(path, local)
+        with open(local, mode) as file:
+            yield file
+        if local != path and mode == "wb":
+            _gfile.copy(local, path, overwrite=True)
 
 
 def read(path: str) -> bytes:

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from dynamic_embedding.checkpoint import (
     arrays,
+    chains,
     dense,
     files,
     folders,
@@ -43,6 +44,8 @@ def summarize(path: str) -> dict[str, Any]:
         "path": path,
         "saved_at": saved_at.isoformat(),
         "ranks": contents.ranks,
+        "groups": contents.groups.count if contents.groups else 1,
+        "parent": contents.parent and contents.parent.name,
         "bytes": sum(file.bytes for file in contents.files()),
         "tables": [_summarize_table(table) for table in contents.tables],
         "dense": [
@@ -58,13 +61,16 @@ def _summarize_table(table: manifest.Table) -> dict[str, Any]:
     return {
         "name": table.name,
         "key_dtype": table.key_dtype,
-        "rows": table.rows,
+        "rows": table.size,
         "width": table.dim,
         "columns": [column.name for column in table.columns],
-        "bytes": sum(file.bytes for part in table.parts for file in part.files.values()),
+        "bytes": sum(file.bytes for file in table.files()),
+        # These three count what the folder holds, which in a delta is what changed.
         "part_rows": rows,
+        "counters": sum(part.rows for part in table.counters),
+        "removed": sum(part.rows for part in table.removed_rows),
         # The largest part over the mean: 1 is even.
-        "balance": round(max(rows) * len(rows) / table.rows, 3) if table.rows else 1.0,
+        "balance": round(max(rows) * len(rows) / sum(rows), 3) if sum(rows) else 1.0,
     }
 
 
@@ -81,8 +87,15 @@ def render(summary: dict[str, Any]) -> str:
     return "\n".join(
         [
             f"{summary['path']}: {size(summary['bytes'])}, saved {summary['saved_at']} by "
-            f"{summary['ranks']} rank{'s' * (summary['ranks'] > 1)}",
+            f"{summary['ranks']} rank{'s' * (summary['ranks'] > 1)}"
+            + f" in {summary['groups']} groups" * (summary["groups"] > 1)
+            + f", a delta of {summary['parent']}" * bool(summary["parent"]),
             *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells),
+            *(
+                f"{t['name']}: {sum(t['part_rows']):,} rows changed, {t['removed']:,} removed"
+                for t in summary["tables"]
+                if summary["parent"]
+            ),
             *(
                 f"{d['name']} ({d['kind']}): {d['variables']} dense variables, {size(d['bytes'])}"
                 for d in summary["dense"]
@@ -92,17 +105,30 @@ def render(summary: dict[str, Any]) -> str:
     )
 
 
-def problems(path: str) -> Iterator[str]:
-    """Reads every file of a checkpoint, and yields what is wrong with each."""
+def problems(path: str, known: dict[str, list[str]]) -> list[str]:
+    """Reads every file that a checkpoint needs, and says what is wrong with each.
+
+    `known` keeps the findings by folder, so that the deltas of one chain do not repeat the work.
+    """
     try:
-        contents = manifest.read(path)
+        links = chains.resolve(chains.Link(path, manifest.read(path)))
     except CheckpointError as error:
-        yield str(error)
-        return
+        return [str(error)]
+    for link in links:
+        if link.path not in known:
+            known[link.path] = list(_own_problems(*link))
+    needed = [
+        f"{path} needs {link.path}, which is damaged." for link in links[:-1] if known[link.path]
+    ]
+    return [*(problem for link in links for problem in known[link.path]), *needed]
+
+
+def _own_problems(path: str, contents: manifest.Manifest) -> Iterator[str]:
     subjects = {
-        file.path: parts.subject(table, number)
-        for table in contents.tables
-        for number, part in enumerate(table.parts)
+        file.path: parts.subject(table, section, number)
+        for table in contents.all_tables()
+        for section in manifest.SECTIONS
+        for number, part in enumerate(table.section(section))
         for file in part.files.values()
     } | {
         file.path: f"the file with {dense.subject(group)}"

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from dynamic_embedding import job, roll_call
-from dynamic_embedding.checkpoint import files, folders, listing, restoring, saving
+from dynamic_embedding.checkpoint import chains, files, folders, listing, restoring, saving
 from dynamic_embedding.checkpoint.checkpoint import Checkpoint, Path
+from dynamic_embedding.checkpoint.matching import Choice
 from dynamic_embedding.checkpoint.stock_manager import run_callbacks
+from dynamic_embedding.config import whole_number
 from dynamic_embedding.errors import CheckpointError, DamagedCheckpointError
 
 
@@ -18,12 +20,14 @@ class CheckpointManager:
     Args:
         checkpoint: The `de.train.Checkpoint` to save and restore.
         directory: The folder, which one training job writes at a time.
-        max_to_keep: How many of its own checkpoints the manager keeps; None keeps all.
+        max_to_keep: How many of its own checkpoints the manager keeps; None keeps all. It also
+            keeps the older ones that a kept delta needs.
         keep_checkpoint_every_n_hours: Also keeps one checkpoint for each such span.
         checkpoint_name: What the checkpoints' names begin with.
         step_counter, checkpoint_interval: With both, `save` does nothing until the counter has
             moved on by the interval.
         init_fn: Called by `restore_or_initialize` when there is no checkpoint.
+        max_deltas: After so many deltas in a row, the next save is a full one.
     """
 
     def __init__(
@@ -36,6 +40,8 @@ class CheckpointManager:
         step_counter: Any = None,
         checkpoint_interval: int | None = None,
         init_fn: Callable[[], object] | None = None,
+        *,
+        max_deltas: int = 16,
     ) -> None:
         if not isinstance(checkpoint, Checkpoint):
             raise TypeError(f"The manager needs a de.train.Checkpoint, not {checkpoint!r}.")
@@ -52,6 +58,7 @@ class CheckpointManager:
         self.checkpoint_interval = checkpoint_interval
         self._prefix = files.normalize(files.join(self.directory, checkpoint_name))
         self._max_to_keep = max_to_keep
+        self._max_deltas = whole_number("max_deltas", max_deltas)
         self._keep_hours = keep_checkpoint_every_n_hours
         self._step_counter = step_counter
         self._init_fn = init_fn
@@ -69,12 +76,19 @@ class CheckpointManager:
         return next(reversed(self.checkpoints), None)
 
     def save(
-        self, checkpoint_number: Any = None, check_interval: bool = True, options: Any = None
+        self,
+        checkpoint_number: Any = None,
+        check_interval: bool = True,
+        options: Any = None,
+        *,
+        delta: bool = False,
     ) -> str | None:
         """Writes a checkpoint, prunes old ones and returns its path, or None if it is not yet due.
 
         Args:
             checkpoint_number: An integer or a variable. By default it is one more than any so far.
+            delta: Of the tables, writes only what has changed since the previous save or restore.
+                Where that one cannot be continued, the save is a full one.
         """
         step = None if self.checkpoint_interval is None else int(self._step_counter)
         if step is not None and self._last_step is not None:
@@ -87,7 +101,14 @@ class CheckpointManager:
         highest, latest = roll_call.on_first_rank(group, saving.PURPOSE, self._prepare)
         number = max(count, highest + 1) if checkpoint_number is None else int(checkpoint_number)
         path = f"{self._prefix}-{number}"
-        self.checkpoint._save_as(path, count, writer="manager", not_before=latest + 1)
+        self.checkpoint._save_as(
+            path,
+            count,
+            writer="manager",
+            not_before=latest + 1,
+            max_deltas=self._max_deltas if delta else 0,
+            over_damage=path in self._damaged,
+        )
         self._last_step = step
         self._damaged.discard(path)
         roll_call.on_first_rank(group, saving.PURPOSE, self._prune)
@@ -116,21 +137,25 @@ class CheckpointManager:
     def refresh(self) -> str | None:
         """Moves to the newest whole checkpoint and returns its path, or None if none is newer.
 
-        Other threads may predict meanwhile. A damaged checkpoint gets a warning, and the model
-        keeps what it has.
+        Of a chain of deltas it reads only those that the tables lack. Other threads may predict
+        meanwhile. A damaged checkpoint or a gap gets a warning, and the model keeps what it has.
         """
         with self._refreshing:
             paths = roll_call.on_first_rank(job.world(), restoring.PURPOSE, self._newer)
-            return self._restore_newest(paths, required=self.checkpoint._last is None)
+            return self._restore_newest(
+                paths, required=self.checkpoint._last is None, catch_up=True
+            )
 
-    def _restore_newest(self, paths: list[str], required: bool) -> str | None:
+    def _restore_newest(
+        self, paths: list[str], required: bool, catch_up: bool = False
+    ) -> str | None:
         problems: list[str] = []
         restored = None
         for path in reversed(paths):
             try:
-                self.checkpoint.restore(path)
+                self.checkpoint._restore(path, Choice(), catch_up)
             except DamagedCheckpointError as error:
-                problems.append(str(error))
+                problems += [] if str(error) in problems else [str(error)]
                 self._damaged.add(path)
             else:
                 restored = path
@@ -194,6 +219,7 @@ class CheckpointManager:
                 kept_at = saved_at
             else:
                 doomed.append(path)
+        doomed = chains.without_ancestors(doomed, entries)
         folders.record_latest([e.path for e in entries if e.contents and e.path not in doomed])
         for path in doomed:
             folders.delete(path)

@@ -11,17 +11,25 @@ import xxhash
 
 from dynamic_embedding.checkpoint import files
 from dynamic_embedding.errors import CheckpointError, DamagedCheckpointError
-from dynamic_embedding.storage import WEIGHTS
+from dynamic_embedding.storage import USAGE, WEIGHTS
 
 FILE_NAME = "manifest.json"
 FORMAT = "dynamic-embedding-checkpoint"
 VERSION = 1
 KEYS = "keys"
+# A table's lists of parts, and what messages call them.
+SECTIONS = {
+    "parts": "",
+    "counters": "the counters of ",
+    "removed_rows": "the removed keys of ",
+    "removed_counters": "the removed counters of ",
+}
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 # 64 bits in hexadecimal, since many JSON readers round large numbers.
 Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
+Kind = Literal["weights", "random", "optimizer", "sync"]
 Writer = Literal["checkpoint", "manager", "stock_manager"]
 
 
@@ -43,22 +51,46 @@ class Part(msgspec.Struct):
         return int(self.first_hash, 16) <= last and first <= int(self.last_hash, 16)
 
 
-class Column(msgspec.Struct):
+class Column(msgspec.Struct, frozen=True):
     name: str
     width: Positive
+    dtype: Literal["<f4", "<i8"] = "<f4"
+
+
+USAGE_COLUMN = Column(USAGE, 2, "<i8")
 
 
 class Table(msgspec.Struct):
+    """In a delta, the parts hold only what changed, and `size` is still that of the whole."""
+
     name: str
+    group: Count
     key_dtype: Literal["int64", "string"]
     dim: Positive
     seed: Hex
+    step: Annotated[int, msgspec.Meta(ge=0, lt=2**40 - 1)]
+    size: Count
     columns: list[Column]
-    parts: list[Part]
+    parts: list[Part] = []
+    counters: list[Part] = []
+    removed_rows: list[Part] = []
+    removed_counters: list[Part] = []
 
-    @property
-    def rows(self) -> int:
-        return sum(part.rows for part in self.parts)
+    def section(self, name: str) -> list[Part]:
+        return getattr(self, name)
+
+    def columns_of(self, section: str) -> list[Column]:
+        return {"parts": self.columns, "counters": [USAGE_COLUMN]}.get(section, [])
+
+    def files(self) -> Iterator[File]:
+        for section in SECTIONS:
+            for part in self.section(section):
+                yield from part.files.values()
+
+    def layout(self) -> list[Any]:
+        """What a delta has in common with its parent."""
+        columns = msgspec.to_builtins(self.columns)
+        return [self.group, self.name, self.key_dtype, self.seed, columns, bool(self.counters)]
 
 
 class Tensor(msgspec.Struct):
@@ -74,7 +106,7 @@ class Tensor(msgspec.Struct):
 class Dense(msgspec.Struct):
     """A list of variables: rank 0's values, then every rank's for those that differ."""
 
-    kind: Literal["weights", "random", "optimizer"]
+    kind: Kind
     names: list[str]
     classes: list[str]
     tensors: list[Tensor]
@@ -90,15 +122,30 @@ class Objects(msgspec.Struct):
     files: list[File]
 
 
+class Parent(msgspec.Struct):
+    """The checkpoint that a delta continues: a folder beside the delta's own."""
+
+    name: str
+    id: Hex
+
+
+class Groups(msgspec.Struct):
+    """What replica groups hold beyond the first group's copy of the model."""
+
+    count: Positive
+    strategy: str
+    unsynced: bool
+    tables: list[Table]
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     id: Hex
     saved_at: Count
     save_counter: Count
     writer: Writer
     ranks: Positive
-    # Reserved for deltas and replica groups; a reader must refuse what it does not understand.
-    parent: None = None
-    replica_group: None = None
+    parent: Parent | None
+    groups: Groups | None
     tables: list[Table]
     dense: list[Dense]
     object_names: list[str]
@@ -108,10 +155,12 @@ class Manifest(msgspec.Struct, kw_only=True):
     def data_folder(self) -> str:
         return data_folder(self.id)
 
+    def all_tables(self) -> list[Table]:
+        return [*self.tables, *(self.groups.tables if self.groups else [])]
+
     def files(self) -> Iterator[File]:
-        for table in self.tables:
-            for part in table.parts:
-                yield from part.files.values()
+        for table in self.all_tables():
+            yield from table.files()
         for group in self.dense:
             yield from (group.file, *group.local_files)
         for objects in self.objects:
@@ -174,19 +223,17 @@ def read(folder: str) -> Manifest:
 def _problems(manifest: Manifest) -> Iterator[str]:
     for path in [*(file.path for file in manifest.files()), *(o.prefix for o in manifest.objects)]:
         folder, _, entry = path.partition("/")
-        if folder != manifest.data_folder or "/" in entry or entry in ("", ".", ".."):
+        if folder != manifest.data_folder or not _is_plain_name(entry):
             yield f"points outside its folder, to '{path}'"
-    if len({table.name for table in manifest.tables}) != len(manifest.tables):
+    if manifest.parent and not _is_plain_name(manifest.parent.name):
+        yield f"points outside its folder, to '{manifest.parent.name}'"
+    if manifest.groups and manifest.ranks % manifest.groups.count:
+        yield "has groups that do not divide its ranks"
+    tables = manifest.all_tables()
+    if len({(table.group, table.name) for table in tables}) != len(tables):
         yield "lists a table twice"
-    for table in manifest.tables:
-        names = [KEYS, *(column.name for column in table.columns)]
-        if table.columns[:1] != [Column(WEIGHTS, table.dim)]:
-            yield f"gives table '{table.name}' no weights of its width"
-        if any(sorted(part.files) != sorted(names) for part in table.parts):
-            yield f"does not list a file for each column of table '{table.name}'"
-        starts = [int(part.first_hash, 16) for part in table.parts]
-        if [*starts, 1 << 64] != [0, *(int(part.last_hash, 16) + 1 for part in table.parts)]:
-            yield f"lacks a part of table '{table.name}'"
+    for table in tables:
+        yield from _table_problems(table, manifest.parent is not None)
     for group in manifest.dense:
         if not group.names or any(place >= len(group.tensors) for place in group.local_places):
             yield "lists dense variables that it does not describe"
@@ -196,3 +243,24 @@ def _problems(manifest: Manifest) -> Iterator[str]:
             yield f"lists more dense variables than {group.file.path} can hold"
     if len(manifest.objects) != (manifest.ranks if manifest.object_names else 0):
         yield "lacks a rank's objects"
+
+
+def _table_problems(table: Table, is_delta: bool) -> Iterator[str]:
+    if table.columns[:1] != [Column(WEIGHTS, table.dim)]:
+        yield f"gives table '{table.name}' no weights of its width"
+    if any(c != USAGE_COLUMN for c in table.columns if c.name == USAGE or c.dtype != "<f4"):
+        yield f"gives table '{table.name}' a column of an unknown kind"
+    for section in SECTIONS:
+        parts = table.section(section)
+        names = [KEYS, *(column.name for column in table.columns_of(section))]
+        if any(sorted(part.files) != sorted(names) for part in parts):
+            yield f"does not list a file for each column of table '{table.name}'"
+        required = section == "parts" or (is_delta and section == "removed_rows")
+        starts = [int(part.first_hash, 16) for part in parts]
+        ends = [int(part.last_hash, 16) + 1 for part in parts]
+        if (parts or required) and [*starts, 1 << 64] != [0, *ends]:
+            yield f"lacks a part of table '{table.name}'"
+
+
+def _is_plain_name(name: str) -> bool:
+    return "/" not in name and "\0" not in name and name not in ("", ".", "..")

@@ -1,57 +1,96 @@
 """Streams a table's shards to and from their files, in bounded chunks."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+import msgspec
 import numpy as np
-import tensorflow as tf
 from tqdm import tqdm
 
+from dynamic_embedding import job
 from dynamic_embedding.checkpoint import arrays, manifest
-from dynamic_embedding.checkpoint.manifest import KEYS, Column, Part
-from dynamic_embedding.errors import DamagedCheckpointError
-from dynamic_embedding.storage import WEIGHTS, Storage, chunk_rows
+from dynamic_embedding.checkpoint.manifest import KEYS, SECTIONS, USAGE_COLUMN, Column, Part
+from dynamic_embedding.storage import USAGE, WEIGHTS, Chunk, chunk_rows
 from dynamic_embedding.table import Variable
 
+Rows = tuple[np.ndarray, dict[str, np.ndarray]]
 
-def describe(table: Variable, parts: list[Part], with_state: bool) -> manifest.Table:
-    widths = table.storage.widths if with_state else {WEIGHTS: table.dim}
-    seed = f"{table.storage.initial.seed % 2**64:016x}"
-    columns = [Column(name, width) for name, width in widths.items()]
-    return manifest.Table(table.name, table.key_dtype, table.dim, seed, columns, parts)  # type: ignore[arg-type]
+
+def describe(table: Variable, with_state: bool) -> manifest.Table:
+    """Returns the record of this rank's shard, with parts that have no files yet."""
+    storage, status = table.storage, table.storage.status()
+    widths = storage.columns() if with_state else {WEIGHTS: table.dim}
+    first, last = manifest.hash_range(table.group.rank, table.group.size)
+    part = Part(0, f"{first:016x}", f"{last:016x}", {})
+    return manifest.Table(
+        name=table.name,
+        group=job.group_number(),
+        key_dtype="string" if table.key_dtype == "string" else "int64",
+        dim=table.dim,
+        seed=f"{storage.initial.seed % 2**64:016x}",
+        step=status.step,
+        size=status.rows,
+        columns=[USAGE_COLUMN if name == USAGE else Column(name, w) for name, w in widths.items()],
+        parts=[part],
+        counters=[part] if with_state and storage.has_counters else [],
+    )
+
+
+def merge(shards: Sequence[manifest.Table]) -> manifest.Table:
+    """Returns the record of a whole table, from those of its ranks in their order."""
+    return msgspec.structs.replace(
+        shards[0],
+        step=max(shard.step for shard in shards),
+        size=sum(shard.size for shard in shards),
+        **{name: [part for shard in shards for part in shard.section(name)] for name in SECTIONS},
+    )
 
 
 def write(
-    folder: str, prefix: str, table: Variable, with_state: bool, bar: tqdm
-) -> tuple[Part, int]:
+    folder: str, prefix: str, table: Variable, with_state: bool, bar: tqdm, delta: bool = False
+) -> tuple[manifest.Table, int]:
     """Writes this rank's shard. Returns its record and how many of its values are not finite."""
-    rows, chunks = table.storage.scan(with_state)
-    first, last = manifest.hash_range(table.group.rank, table.group.size)
-    part, non_finite = Part(rows, f"{first:016x}", f"{last:016x}", {}), 0
-    with contextlib.ExitStack() as stack:
-        append = {}
-        for name, (dtype, shape) in _layout(describe(table, [], with_state).columns, rows).items():
-            path = f"{prefix}-part{table.group.rank}-{name}.npy"
-            part.files[name], append[name] = stack.enter_context(
-                arrays.writing(folder, path, dtype, shape)
-            )
-        for chunk in chunks:
-            for name, values in {KEYS: chunk.keys, **chunk.columns}.items():
-                append[name](values)
-            non_finite += chunk.non_finite
-            bar.update(len(chunk.keys))
-    return part, non_finite
+    record, storage, non_finite = describe(table, with_state), table.storage, 0
+    (span,) = record.parts
+
+    def write_section(section: str, rows: int, chunks: Iterable[Chunk]) -> None:
+        nonlocal non_finite
+        part = Part(rows, span.first_hash, span.last_hash, {})
+        stem = f"{prefix}-{section.replace('parts', 'part')}{table.group.rank}"
+        with contextlib.ExitStack() as stack:
+            append = {}
+            for name, (dtype, shape) in _layout(record.columns_of(section), rows).items():
+                writer = arrays.writing(folder, f"{stem}-{name}.npy", dtype, shape)
+                part.files[name], append[name] = stack.enter_context(writer)
+            for chunk in chunks:
+                for name, add in append.items():
+                    add(chunk.keys if name == KEYS else chunk.columns[name])
+                non_finite += chunk.non_finite
+                bar.update(len(chunk.keys) * (section == "parts"))
+        setattr(record, section, [part])
+
+    for section, removed, counters in (
+        ("parts", "removed_rows", False),
+        ("counters", "removed_counters", True),
+    ):
+        if not record.section(section):
+            continue
+        write_section(section, *storage.scan(with_state, counters, changed_only=delta))
+        if delta:
+            keys = storage.removed(counters)
+            write_section(removed, len(keys), [Chunk(keys, {}, 0)])
+    return record, non_finite
 
 
 def read(
-    folder: str, table: manifest.Table, number: int, names: Sequence[str]
-) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    folder: str, table: manifest.Table, section: str, number: int, names: Collection[str]
+) -> Iterator[Rows]:
     """Yields the keys and the named columns of one part, and raises at the end if it is damaged."""
-    part = table.parts[number]
-    columns = [column for column in table.columns if column.name in names]
+    part, about = table.section(section)[number], subject(table, section, number)
+    columns = [column for column in table.columns_of(section) if column.name in names]
     step = chunk_rows([column.width for column in columns])
     streams = {
-        name: arrays.read_rows(folder, part.files[name], subject(table, number), dtype, shape, step)
+        name: arrays.read_rows(folder, part.files[name], about, dtype, shape, step)
         for name, (dtype, shape) in _layout(columns, part.rows).items()
     }
     # Being strict also runs every stream to its end, where it checks its checksum.
@@ -59,36 +98,17 @@ def read(
         yield keys, dict(zip(list(streams)[1:], values, strict=True))
 
 
-def overlapping(saved: manifest.Table, table: Variable) -> list[int]:
-    """Returns the numbers of the parts that may hold rows of this rank."""
-    mine = manifest.hash_range(table.group.rank, table.group.size)
-    return [number for number, part in enumerate(saved.parts) if part.overlaps(*mine)]
+def read_all(
+    folder: str, table: manifest.Table, section: str, names: Collection[str] = ()
+) -> Iterator[Rows]:
+    for number in range(len(table.section(section))):
+        yield from read(folder, table, section, number, names)
 
 
-def stage(
-    folder: str, saved: manifest.Table, table: Variable, with_state: bool, bar: tqdm
-) -> Storage:
-    """Returns a new table that holds this rank's saved rows. `table` is not touched."""
-    staged = table.storage.blank(int.from_bytes(bytes.fromhex(saved.seed), "big", signed=True))
-    names = list(staged.widths) if with_state else [WEIGHTS]
-    for number in overlapping(saved, table):
-        chunks = read(folder, saved, number, names)
-        for keys, columns in chunks:
-            try:
-                staged.load(keys, columns)
-            except tf.errors.InvalidArgumentError as error:
-                for _ in chunks:  # If a flipped bit made two keys equal, the checksum says so.
-                    pass
-                raise DamagedCheckpointError(
-                    f"{folder}: {subject(saved, number)} cannot be loaded. {error.message}"
-                ) from error
-            bar.update(len(keys))
-    return staged
-
-
-def subject(table: manifest.Table, number: int) -> str:
-    return f"part {number} of table '{table.name}'"
+def subject(table: manifest.Table, section: str, number: int) -> str:
+    group = f" in group {table.group}" if table.group else ""
+    return f"part {number} of {SECTIONS[section]}table '{table.name}'{group}"
 
 
 def _layout(columns: Sequence[Column], rows: int) -> dict[str, tuple[str, list[int]]]:
-    return {KEYS: ("<i8", [rows])} | {c.name: ("<f4", [rows, c.width]) for c in columns}
+    return {KEYS: ("<i8", [rows])} | {c.name: (c.dtype, [rows, c.width]) for c in columns}

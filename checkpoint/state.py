@@ -6,16 +6,18 @@ in lists and dicts.
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from dynamic_embedding import private_apis, replicas
+from dynamic_embedding import job, private_apis, replicas
+from dynamic_embedding.checkpoint.manifest import Kind
 from dynamic_embedding.errors import CheckpointError
 from dynamic_embedding.job import Group
 from dynamic_embedding.optimizer import DynamicEmbeddingOptimizer
 from dynamic_embedding.shadow import Shadow, dense, tables_of
+from dynamic_embedding.sync.replica import Replica
 from dynamic_embedding.table import Variable, by_name
 
 
@@ -23,10 +25,14 @@ from dynamic_embedding.table import Variable, by_name
 class VariableList:
     """Variables that are saved together, and every name that their owner goes by."""
 
-    kind: Literal["weights", "random", "optimizer"]
+    kind: Kind
     names: list[str]
     classes: list[str]
     variables: list[Any]
+
+
+def sync_variables(replica: Replica) -> VariableList:
+    return VariableList("sync", ["GroupSync"], [replica.kind.__name__], replica.variables())
 
 
 class State:
@@ -64,6 +70,21 @@ class State:
         held = [table for model in self.models.values() for table in tables_of(model).values()]
         return by_name([*held, *self._loose_tables])
 
+    def compiled_models(self) -> list[keras.Model]:
+        """The models that train through one of the library's optimizers."""
+        ours = [o for o in self.optimizers.values() if isinstance(o, DynamicEmbeddingOptimizer)]
+        models = {id(m): m for m in self.models.values() if getattr(m, "optimizer", None) in ours}
+        return list(models.values())
+
+    def replica(self) -> Replica | None:
+        """What the model keeps for `GroupSync`, once it has trained with it."""
+        found = [m.optimizer.replica for m in self.compiled_models() if m.optimizer.replica]
+        if len(found) > 1:
+            raise CheckpointError(
+                "Two of these models train with GroupSync. Give each a checkpoint of its own."
+            )
+        return found[0] if found else None
+
     def build_optimizers(self) -> None:
         for name, optimizer in self.optimizers.items():
             if optimizer.built:
@@ -99,6 +120,7 @@ class State:
 
     def align(self, group: Group) -> None:
         """Gives all ranks rank 0's weights, frozen ones included."""
+        group = group if self.replica() is None else job.replica()
         replicas.broadcast(group, [v for m in self.models.values() for v in dense(m.weights)])
 
     def require_aligned(self, group: Group, action: str) -> None:
@@ -106,8 +128,12 @@ class State:
         tables = self.tables().values()
         stepped = any(int(optimizer.iterations) for optimizer in self.optimizers.values())
         claimed = not self.optimizers and any(table.storage.trainer for table in tables)
-        if not (stepped or claimed):
-            self.align(group)
+        if self.replica() is not None:
+            group = job.replica()  # The groups differ between rounds.
+        else:
+            replicas.require_equal_groups(tables, action)
+            if not (stepped or claimed):
+                self.align(group)
         shared = [v for model in self.models.values() for v in _shared_weights(model)]
         whole = [_Rows(table) for table in tables if not table.sharded]
         if places := replicas.differing(group, [*shared, *whole]):

@@ -4,22 +4,60 @@
 from dynamic_embedding import native  # noqa: F401
 
 # isort: split
-from dynamic_embedding import data, keras, train
+from dynamic_embedding import data, keras, sync, train
 from dynamic_embedding.config import FeatureConfig, TableConfig
 from dynamic_embedding.job import init, rank, size
-from dynamic_embedding.optimizer import DynamicEmbeddingOptimizer
-from dynamic_embedding.table import Variable
+from dynamic_embedding.tfra.creators import (
+    CuckooHashTableConfig,
+    CuckooHashTableCreator,
+    FileSystemSaver,
+    FrequencyRestrictPolicy,
+    HkvHashTableConfig,
+    HkvHashTableCreator,
+    RedisTableConfig,
+    RedisTableCreator,
+    TimestampRestrictPolicy,
+)
+from dynamic_embedding.tfra.lookups import (
+    embedding_lookup,
+    embedding_lookup_sparse,
+    safe_embedding_lookup_sparse,
+)
+from dynamic_embedding.tfra.training import (
+    DynamicEmbeddingOptimizer,
+    enable_inference_mode,
+    enable_train_mode,
+)
+from dynamic_embedding.tfra.variable import Variable, get_variable
 
+embedding_lookup_unique = embedding_lookup
 __version__ = "0.1.0"
 __all__ = [
+    "CuckooHashTableConfig",
+    "CuckooHashTableCreator",
     "DynamicEmbeddingOptimizer",
     "FeatureConfig",
+    "FileSystemSaver",
+    "FrequencyRestrictPolicy",
+    "HkvHashTableConfig",
+    "HkvHashTableCreator",
+    "RedisTableConfig",
+    "RedisTableCreator",
     "TableConfig",
+    "TimestampRestrictPolicy",
     "Variable",
     "data",
+    "embedding_lookup",
+    "embedding_lookup_sparse",
+    "embedding_lookup_unique",
+    "enable_inference_mode",
+    "enable_train_mode",
+    "get_variable",
     "init",
     "keras",
     "rank",
+    "safe_embedding_lookup_sparse",
     "size",
+    "sync",
     "train",
 ]

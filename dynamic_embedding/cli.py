@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from dynamic_embedding import doctor, install_horovod
 from dynamic_embedding.checkpoint import inspection
+from dynamic_embedding.checkpoint.vectors import dumping
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,10 +36,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     verify.add_argument("path", help="a checkpoint, or a folder of them for all")
     verify.set_defaults(run=_verify)
 
+    dump = commands.add_parser("dump", help="write a table's ids and vectors to a file")
+    dump.add_argument("path", help="a checkpoint, or a folder of them for the newest")
+    dump.add_argument("output", help=f"a file that ends in one of {', '.join(dumping.SUFFIXES)}")
+    dump.add_argument("--table", help="the table's name, if the checkpoint has several")
+    dump.set_defaults(run=_dump)
+
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))
-    except (ValueError, OSError, install_horovod.InstallError) as error:
+    except (ValueError, OSError, ImportError, install_horovod.InstallError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
 
@@ -56,8 +63,15 @@ def _inspect(options: argparse.Namespace) -> int:
 
 def _verify(options: argparse.Namespace) -> int:
     damaged = False
+    known: dict[str, list[str]] = {}
     for path in inspection.find(options.path):
-        problems = list(inspection.problems(path))
+        problems = inspection.problems(path, known)
         print("\n".join(problems) or f"{path}: whole")
         damaged |= bool(problems)
     return int(damaged)
+
+
+def _dump(options: argparse.Namespace) -> int:
+    table = dumping.dump(inspection.find(options.path)[-1], options.table, options.output)
+    print(f"{options.output}: {table.size:,} vectors of table '{table.name}', {table.dim} wide")
+    return 0

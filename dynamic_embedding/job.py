@@ -56,9 +56,7 @@ class Group:
         if self.size == 1:
             return tensor
         with self._waiting(purpose):
-            return self.horovod.allreduce(
-                tensor, op=self.horovod.Sum, **self._options(name)
-            )
+            return self.horovod.allreduce(tensor, op=self.horovod.Sum, **self._options(name))
 
     def concatenate(self, tensor: tf.Tensor, name: str, purpose: str) -> tf.Tensor:
         if self.size == 1:
@@ -95,8 +93,8 @@ class Group:
             yield
         except (tf.errors.UnknownError, tf.errors.AbortedError) as error:
             raise JobError(
-                f"Rank {self.first + self.rank} was waiting for all ranks to {purpose}, but one has ended or "
-                f"did not arrive within {self.timeout:g} seconds (see de.init)."
+                f"Rank {self.first + self.rank} was waiting for all ranks to {purpose}, but one "
+                f"has ended or did not arrive within {self.timeout:g} seconds (see de.init)."
             ) from error
 
 
@@ -146,7 +144,10 @@ def init(*, groups: int | None = None, timeout: float | None = None) -> None:
             _world = _join(count, timeout)
         _check_groups(count, _world.size)
         present = _world.size // (_world.replica or _world).size
-        for option, wanted, value in ("groups", groups, present), ("timeout", timeout, _world.timeout):
+        for option, wanted, value in (
+            ("groups", groups, present),
+            ("timeout", timeout, _world.timeout),
+        ):
             if wanted not in (None, value):
                 raise JobError(
                     f"de.init({option}=...) came too late: the job has started. "

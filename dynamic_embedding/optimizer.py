@@ -173,7 +173,11 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
         return gradient is not None
 
     def _update_rows(
-        self, shadows: Sequence[Shadow], slices: Sequence[tf.IndexedSlices], variables: Sequence[Any], dense: Sequence[Any]
+        self,
+        shadows: Sequence[Shadow],
+        slices: Sequence[tf.IndexedSlices],
+        variables: Sequence[Any],
+        dense: Sequence[Any],
     ) -> list[Any]:
         """Averages all gradients and applies the tables'. Returns the dense ones."""
         group, name, optimizer = job.replica(), f"of optimizer {self._trainer}", self._row_optimizer

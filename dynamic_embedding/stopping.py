@@ -37,7 +37,7 @@ def agree() -> None:
 
 
 def is_agreed(group: Group, wish: bool) -> bool:
-    """Call between steps. It turns true on all ranks at once, a step or a round after one wishes."""
+    """Call between steps. Turns true on all ranks at once, a step or a round after one wishes."""
     if group.size == 1:
         return wish
     if wish:

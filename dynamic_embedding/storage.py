@@ -108,7 +108,12 @@ class Storage:
 
     def upsert(self, keys: Any, rows: Any, overwrite: bool = True) -> None:
         ops.dynamic_embedding_upsert(
-            self.handle, keys, rows, overwrite=overwrite, rank=self.group.rank, ranks=self.group.size
+            self.handle,
+            keys,
+            rows,
+            overwrite=overwrite,
+            rank=self.group.rank,
+            ranks=self.group.size,
         )
 
     def remove(self, keys: Any) -> None:
@@ -139,9 +144,9 @@ class Storage:
                     **options,
                     with_usage=USAGE in columns,
                 )
-                arrays = dict(zip(names, map(memoryview, values), strict=True))  # No copy.
-                arrays |= {USAGE: memoryview(usage)} if USAGE in columns else {}
-                chunk = {name: np.asarray(array) for name, array in arrays.items()}
+                tensors = dict(zip(names, values, strict=True))
+                tensors |= {USAGE: usage} if USAGE in columns else {}
+                chunk = {name: np.asarray(memoryview(t)) for name, t in tensors.items()}  # No copy.
                 yield Chunk(keys.numpy(), chunk, int(non_finite))
 
         return rows, chunks()

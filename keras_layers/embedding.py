@@ -12,8 +12,9 @@ from dynamic_embedding.lookup import Traffic
 from dynamic_embedding.table import DEFAULT_NAME, Variable
 
 
-class _SingleTable(TableLayer):
+class SingleTable(TableLayer):
     _sharded: bool
+    _table_class = Variable
 
     def __init__(
         self, embedding_size: int, name: str | None, traffic: Traffic, options: dict[str, Any]
@@ -21,7 +22,7 @@ class _SingleTable(TableLayer):
         """Of `options`, those that are not the table's are Keras's."""
         own = {f.name: options.pop(f.name) for f in fields(TableConfig) if f.name in options}
         config = TableConfig(embedding_size, **own)
-        table = Variable(config=config, name=name or DEFAULT_NAME, sharded=self._sharded)
+        table = self._table_class(config=config, name=name or DEFAULT_NAME, sharded=self._sharded)
         super().__init__([table], traffic, name=table.name, **options)
 
     @property
@@ -52,7 +53,7 @@ class _SingleTable(TableLayer):
         return {**super().get_config(), **own}
 
 
-class Embedding(_SingleTable):
+class Embedding(SingleTable):
     """One table, whole in this process. On several ranks it can only be used frozen.
 
     Args:
@@ -78,7 +79,7 @@ class Embedding(_SingleTable):
         super().__init__(embedding_size, name, Traffic(with_unique), options)
 
 
-class HvdAllToAllEmbedding(_SingleTable):
+class HvdAllToAllEmbedding(SingleTable):
     """One table, sharded over the ranks. Every rank must call it, each with its own ids.
 
     Args:

@@ -104,6 +104,8 @@ class GroupSync(keras.callbacks.Callback):
                 f"min_groups is {self.strategy.min_groups}, but the job has {job.groups()} "
                 "group(s). Call de.init(groups=...) before any other use of the library."
             )
-        weights = [f"{w.dtype}{list(w.shape)}{' frozen' * (not w.trainable)}" for w in model.weights]
+        weights = [
+            f"{w.dtype}{list(w.shape)}{' frozen' * (not w.trainable)}" for w in model.weights
+        ]
         tables = [[name, repr(table.storage.initial)] for name, table in tables_of(model).items()]
         return [self.strategy.settings(), weights, tables]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ from dynamic_embedding.table import Variable
 
 # All ranks first use their layers together, so these numbers are the same on each.
 _numbers = itertools.count(1)
+_holders: "weakref.WeakKeyDictionary[Variable, weakref.ref[TableLayer]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +54,13 @@ class TableLayer(keras.Layer):
         self._number = 0  # Until the ranks have agreed on the layer.
         for shadow in self._shadows:
             shadow.trainable = self.trainable
+            _holders[shadow.table] = weakref.ref(self)
         self.built = True
+
+    @staticmethod
+    def holding(table: Variable) -> "TableLayer | None":
+        """Returns the layer that made `table`, while it lives."""
+        return _holders[table]() if table in _holders else None
 
     def _tables(self) -> dict[str, Variable]:
         return {shadow.table.name: shadow.table for shadow in self._shadows}

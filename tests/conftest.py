@@ -14,12 +14,12 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(n)` is a pool of n real ranks, kept for the whole run. One rank is this process."""
-    pools = {1: Alone()}
+    pools = {(1, 1): Alone()}
 
-    def get(count):
-        if count not in pools or not pools[count].alive:
-            pools[count] = Pool(count)
-        return pools[count]
+    def get(count, groups=1):
+        if (count, groups) not in pools or not pools[count, groups].alive:
+            pools[count, groups] = Pool(count, groups)
+        return pools[count, groups]
 
     yield get
     for pool in pools.values():

@@ -1,6 +1,16 @@
 """`de.keras.callbacks`."""
 
+from dynamic_embedding.keras_layers.group_sync import GroupSync
 from dynamic_embedding.keras_layers.metric_average import MetricAverage
-from dynamic_embedding.keras_layers.model_checkpoint import ModelCheckpoint
+from dynamic_embedding.keras_layers.table_stats import TableStats
+from dynamic_embedding.tfra.training import DEHvdBroadcastGlobalVariablesCallback, ModelCheckpoint
 
-__all__ = ["MetricAverage", "ModelCheckpoint"]
+DEHvdModelCheckpoint = ModelCheckpoint
+__all__ = [
+    "DEHvdBroadcastGlobalVariablesCallback",
+    "DEHvdModelCheckpoint",
+    "GroupSync",
+    "MetricAverage",
+    "ModelCheckpoint",
+    "TableStats",
+]

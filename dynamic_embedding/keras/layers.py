@@ -1,6 +1,22 @@
 """`de.keras.layers`."""
 
-from dynamic_embedding.keras_layers.collection import EmbeddingCollection
-from dynamic_embedding.keras_layers.embedding import Embedding, HvdAllToAllEmbedding
+from keras.layers import LayerNormalization
 
-__all__ = ["Embedding", "EmbeddingCollection", "HvdAllToAllEmbedding"]
+from dynamic_embedding.keras_layers.collection import EmbeddingCollection
+from dynamic_embedding.tfra.layers import (
+    Embedding,
+    FieldWiseEmbedding,
+    HvdAllToAllEmbedding,
+    SquashedEmbedding,
+)
+
+BasicEmbedding = Embedding
+__all__ = [
+    "BasicEmbedding",
+    "Embedding",
+    "EmbeddingCollection",
+    "FieldWiseEmbedding",
+    "HvdAllToAllEmbedding",
+    "LayerNormalization",
+    "SquashedEmbedding",
+]

@@ -66,7 +66,9 @@ def _pack(tables: Sequence[Rows]) -> np.ndarray:
     shapes = np.array([rows.values.shape for rows in tables], np.int64)
     pieces = [shapes, *(rows.keys for rows in tables), *(rows.values for rows in tables)]
     padding = np.zeros(-sum(piece.nbytes for piece in pieces) % 8, np.uint8)
-    return np.concatenate([*(as_bytes(np.ascontiguousarray(p)) for p in pieces), padding]).view("<i8")
+    return np.concatenate([*(as_bytes(np.ascontiguousarray(p)) for p in pieces), padding]).view(
+        "<i8"
+    )
 
 
 def _unpack(message: np.ndarray, like: Sequence[Rows]) -> list[Rows]:

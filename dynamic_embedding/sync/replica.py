@@ -93,7 +93,7 @@ class Replica:
         return self.kind.correct(self, [table.name for table in tables], rows, places, dense)
 
     def dense_deltas(self) -> list[np.ndarray]:
-        deltas = []
+        deltas: list[np.ndarray] = []
         for weight, anchor in zip(self.weights, self.anchors, strict=True):
             now, then = (replicas.to_numpy(v).astype(wide(weight)) for v in (weight, anchor))
             with np.errstate(invalid="ignore"):  # A constant may be infinite, as in a mask.
@@ -112,7 +112,7 @@ class Replica:
             yield from (rows_of(slots[slot]).values for slots in self.row_slots.values())
 
     def go_back(self) -> None:
-        """Undoes the steps since the anchor. The rows that they touched get fresh optimizer state."""
+        """Undoes the steps since the anchor. The rows they touched get fresh optimizer state."""
         for weight, anchor in zip(self.weights, self.anchors, strict=True):
             weight.assign(anchor)
         for table in self.tables:
@@ -143,7 +143,7 @@ def uninstall(optimizer: DynamicEmbeddingOptimizer) -> None:
     optimizer.replica = None
 
 
-def wide(weight: Any) -> type:
+def wide(weight: Any) -> type[np.float32] | type[np.float64]:
     """The type in which a weight's deltas and state are kept."""
     dtype = tf.as_dtype(weight.dtype)
     return np.float32 if dtype.is_floating and dtype.size <= 4 else np.float64
@@ -163,5 +163,6 @@ def _refuse_limits(table: Variable) -> None:
     if table.storage.has_counters or table.storage.limits.evict != "none":
         raise ValueError(
             f"Table '{table.name}' has admission or eviction, which GroupSync does not support: "
-            "each group would keep other keys. Leave out admit_after, max_rows, evict and ttl_steps."
+            "each group would keep other keys. Leave out admit_after, max_rows, evict and "
+            "ttl_steps."
         )

@@ -51,7 +51,9 @@ def run(replica: Replica, strategy: Strategy, optimizer: DynamicEmbeddingOptimiz
 def _quorum(has_steps: bool, is_finite: bool) -> tuple[list[int], list[int]]:
     """Returns the groups that contribute, and those whose delta is not finite."""
     mine = [has_steps, is_finite, stopping.is_wished()]
-    reports = np.reshape(roll_call.gather(job.world(), roll_call.ROUND, mine), [job.groups(), -1, 3])
+    reports = np.reshape(
+        roll_call.gather(job.world(), roll_call.ROUND, mine), [job.groups(), -1, 3]
+    )
     if reports[..., 2].any():
         stopping.agree()
     stepped, finite = reports[..., 0].any(axis=1), reports[..., 1].all(axis=1)

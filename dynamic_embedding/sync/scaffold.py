@@ -55,7 +55,8 @@ class Scaffold(Strategy):
 
     def _create(self, replica: Replica) -> dict[str, Any]:
         """Sets the dense variates that the user gave, and returns those of rows."""
-        weights, rows = replica.trainable_with_tables, {}
+        weights = replica.trainable_with_tables
+        rows: dict[str, Any] = {}
         if self._initial is None:
             return {}
         if len(self._initial) != len(weights):

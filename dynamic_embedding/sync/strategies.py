@@ -46,7 +46,7 @@ class Strategy:
         places: Sequence[int | None],
         dense: Sequence[Any],
     ) -> tuple[RowGradients, list[Any]]:
-        """Changes a step's gradients. `places` say where each dense one's weight is in the slots."""
+        """Changes a step's gradients. `places` give each dense one's place in the slots."""
         return rows, list(dense)
 
     def outer_step(self, delta: np.ndarray, state: dict[str, np.ndarray]) -> np.ndarray:
@@ -85,7 +85,7 @@ class DiLoCo(Strategy):
         self.learning_rate = checked_rate(learning_rate)
         if not (isinstance(momentum, numbers.Real) and 0 <= float(momentum) < 1):
             raise ValueError(f"momentum must be from 0 to below 1, not {momentum!r}.")
-        self.momentum = float(momentum)
+        self.momentum: float = float(momentum)
 
     def outer_step(self, delta: np.ndarray, state: dict[str, np.ndarray]) -> np.ndarray:
         state["momentum"] = self.momentum * state["momentum"] + delta

@@ -108,6 +108,7 @@ def swap_parts(document):
         (lambda d: d.update(format="other"), "not the manifest of a checkpoint"),
         (lambda d: d.pop("tables"), "malformed.*`tables`"),
         (lambda d: d.update(parent="ckpt-1"), "malformed.*parent"),
+        (lambda d: d.update(parent={"name": "../x", "id": d["id"]}), "points outside its folder"),
         (lambda d: first_part(d).update(rows=-1), "malformed.*rows"),
         (lambda d: first_part(d).update(rows=3), "does not have the shape"),
         (lambda d: first_part(d)["files"]["keys"].update(path="../x"), "points outside its folder"),
@@ -172,6 +173,7 @@ def test_inspect_and_verify(original, capsys):
     rows = [len(np.load(file)) for file in sorted(original.rglob("*-keys.npy"))]
     assert table == {
         **{"name": "users", "key_dtype": "int64", "rows": sum(rows), "width": 4, "part_rows": rows},
+        **{"counters": 0, "removed": 0},
         "columns": ["weights", "adam.momentum", "adam.velocity"],
         "bytes": sum(file.stat().st_size for file in original.rglob("table0-*")),
         "balance": pytest.approx(max(rows) / np.mean(rows), abs=1e-3),

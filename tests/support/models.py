@@ -1,5 +1,7 @@
 """Small models, data and comparisons that many tests share."""
 
+import itertools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -57,12 +59,15 @@ def snapshot(model):
     state = {f"dense {i}": v.numpy() for i, v in enumerate(dense(model.weights))}
     if optimizer is not None and int(optimizer.iterations):
         state |= {f"optimizer {i}": v.numpy() for i, v in enumerate(optimizer.variables)}
-    for name, held in tables_of(model).items():
-        for chunk in held.storage.scan()[1]:
+    tables = list(tables_of(model).values())
+    if replica := getattr(optimizer, "replica", None):
+        state |= {f"sync {i}": v.numpy() for i, v in enumerate(replica.variables())}
+        tables += replica.side_tables()
+    for held, counters in itertools.product(tables, (False, True)):
+        for chunk in held.storage.scan(counters=counters)[1]:
             for column, values in chunk.columns.items():
-                state |= {
-                    f"{name} {column} {k}": v for k, v in zip(chunk.keys, values, strict=True)
-                }
+                name = f"{held.name} {'counter' if counters else column}"
+                state |= {f"{name} {k}": v for k, v in zip(chunk.keys, values, strict=True)}
     return state
 
 

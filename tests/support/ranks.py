@@ -85,7 +85,7 @@ def caught(function, *arguments, **keywords):
 class Pool(Alone):
     """Ranks that run the functions sent to them. Three of them run under `python -O`."""
 
-    def __init__(self, count):
+    def __init__(self, count, groups=1):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         address = f"{self._folder.name}/socket"
@@ -93,7 +93,14 @@ class Pool(Alone):
             server.bind(address)
             server.listen()
             server.settimeout(DEADLINE)
-            command = [*launcher(count), *["-O"] * (count == 3), "-m", __name__, address]
+            command = [
+                *launcher(count),
+                *["-O"] * (count == 3),
+                "-m",
+                __name__,
+                address,
+                str(groups),
+            ]
             self._process = subprocess.Popen(command, env=environment(), stdout=log, stderr=log)
             try:
                 links = [Connection(server.accept()[0].detach()) for _ in range(count)]
@@ -143,10 +150,10 @@ class Pool(Alone):
             self._folder.cleanup()
 
 
-def serve(address):
+def serve(address, groups):
     import dynamic_embedding as de
 
-    de.init(timeout=7200)
+    de.init(groups=int(groups), timeout=7200)
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(address)
         link = Connection(client.detach())
@@ -162,4 +169,4 @@ def serve(address):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(*sys.argv[1:])

@@ -39,14 +39,34 @@ def valid_calls(handle):
     return {
         "create": {
             **{"mean": f32([0, 0]), "spread": f32(1), "seed": i64(1), "default_row": f32([0, 0])},
-            **{"table_name": "t", "distribution": "normal"},
+            **{"table_name": "t", "distribution": "normal", "step": i64(0)},
         },
         "read": {"table": handle, "keys": keys},
         "upsert": {"table": handle, "keys": keys, "rows": rows, **shard},
         "remove": {"table": handle, "keys": keys},
-        "load": {"table": handle, "keys": keys + 50, "columns": [rows], **shard},
+        "restrict": {"table": handle, "rows": i64(2)},
+        "load": {
+            "table": handle,
+            "keys": keys + 50,
+            "columns": [rows],
+            "usage": i64([[4, 0], [5, 0]]),
+            **shard,
+        },
+        "unload": {"table": handle, "keys": keys},
+        "set_column": {"table": handle, "column": i64(0), "keys": keys + 6, "values": rows},
+        "absorb": {
+            "table": handle,
+            "changes": fresh_table(),
+            "removed_rows": keys,
+            "removed_counters": keys,
+        },
+        "mark": {"table": handle, "version": i64(1), "baseline": i64(5)},
         "scan": {
-            **{"table": handle, "version": ops.dynamic_embedding_status(handle).version},
+            **{
+                "table": handle,
+                "version": ops.dynamic_embedding_status(handle)[1],
+                "with_usage": True,
+            },
             **{"start": i64(0), "count": i64(2), "widths": i64([3]), "column_count": 1},
         },
         "reset_state": {"table": handle, "widths": i64([3]), "fills": f32([0]), "trainer": i64(0)},
@@ -84,7 +104,7 @@ def spoiled(value):
 
 
 def fresh_table():
-    table = de.Variable(config=de.TableConfig(3), name="t")
+    table = de.Variable(dim=3, name="t", evict="lru").params
     table.upsert([7, 8, 9], np.ones((3, 3)))
     return table.storage.handle
 

@@ -1,0 +1,90 @@
+"""Reads saved rows into a table aside, which then goes into the live one in a single write."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import tensorflow as tf
+from tqdm import tqdm
+
+from dynamic_embedding.checkpoint import manifest, parts
+from dynamic_embedding.errors import DamagedCheckpointError
+from dynamic_embedding.storage import USAGE, WEIGHTS
+from dynamic_embedding.table import Variable
+
+
+class Staged:
+    """This rank's rows of one table, as a chain of saves leaves them.
+
+    Args:
+        history: The folder and the record of each save, oldest first.
+        continues: Whether the first is a delta, whose parent `table` holds.
+    """
+
+    def __init__(
+        self, table: Variable, history: Sequence[tuple[str, manifest.Table]], continues: bool
+    ) -> None:
+        self.table, self._history, self._continues = table, history, continues
+        newest = history[-1][1]
+        seed = int.from_bytes(bytes.fromhex(newest.seed), "big", signed=True)
+        self._storage = table.storage.blank(seed, newest.step)
+        self._removed = {counters: [np.empty(0, np.int64)] for counters in (False, True)}
+
+    def rows_to_read(self) -> int:
+        return sum(was.parts[n].rows for _, was in self._history for n in self._mine(was.parts))
+
+    def size(self) -> int | None:
+        """How many rows this rank will hold, where that is known before the commit."""
+        return None if self._continues else int(self._storage.size())
+
+    def read(self, with_state: bool, bar: tqdm) -> None:
+        names = list(self._storage.columns()) if with_state else [WEIGHTS, USAGE]
+        for place, (folder, saved) in enumerate(self._history):
+            self._unload(folder, saved, "removed_rows", counters=False)
+            self._load(folder, saved, "parts", names, place > 0, bar)
+            if self._storage.has_counters:
+                self._unload(folder, saved, "removed_counters", counters=True)
+                self._load(folder, saved, "counters", [USAGE], place > 0, bar)
+
+    def commit(self) -> None:
+        if self._continues:
+            self.table.storage.absorb(self._storage, *map(np.concatenate, self._removed.values()))
+        else:
+            self.table.storage.swap(self._storage)
+
+    def _mine(self, saved: Sequence[manifest.Part]) -> list[int]:
+        """Returns the numbers of the parts that may hold keys of this rank."""
+        mine = manifest.hash_range(self.table.group.rank, self.table.group.size)
+        return [number for number, part in enumerate(saved) if part.overlaps(*mine)]
+
+    def _unload(self, folder: str, saved: manifest.Table, section: str, counters: bool) -> None:
+        for number in self._mine(saved.section(section)):
+            for keys, _ in parts.read(folder, saved, section, number, []):
+                self._storage.unload(keys, counters)
+                if self._continues:
+                    self._removed[counters].append(keys)
+
+    def _load(
+        self,
+        folder: str,
+        saved: manifest.Table,
+        section: str,
+        names: Collection[str],
+        replace: bool,
+        bar: tqdm,
+    ) -> None:
+        counters = section == "counters"
+        for number in self._mine(saved.section(section)):
+            chunks = parts.read(folder, saved, section, number, names)
+            for keys, columns in chunks:
+                if replace:
+                    self._storage.unload(keys, counters)
+                try:
+                    self._storage.load(keys, columns, counters)
+                except tf.errors.InvalidArgumentError as error:
+                    for _ in chunks:  # If a flipped bit made two keys equal, the checksum says so.
+                        pass
+                    about = parts.subject(saved, section, number)
+                    raise DamagedCheckpointError(
+                        f"{folder}: {about} cannot be loaded. {error.message}"
+                    ) from error
+                bar.update(0 if counters else len(keys))

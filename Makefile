@@ -8,9 +8,11 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 NATIVE := $(wildcard dynamic_embedding/native/*/*.cc dynamic_embedding/native/*/*.h)
 CXX_FILES := $(NATIVE) $(wildcard tests/*/*/*.cc)
 
-.PHONY: setup demo test lint format bench
+.PHONY: setup demo demo-online test lint format bench
 
-setup: .venv/ops.stamp .venv/horovod.stamp
+# Installing also compiles the ops, which only a second make can see.
+setup: .venv/packages.stamp
+	@$(MAKE) --silent .venv/ops.stamp .venv/horovod.stamp
 
 .venv/packages.stamp: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -18,7 +20,7 @@ setup: .venv/ops.stamp .venv/horovod.stamp
 	$(BIN)/pip install --quiet --no-build-isolation --editable ".[dev]"
 	touch $@ .venv/ops.stamp
 
-.venv/ops.stamp: setup.py $(NATIVE) | .venv/packages.stamp
+.venv/ops.stamp: setup.py $(NATIVE)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
@@ -29,6 +31,9 @@ setup: .venv/ops.stamp .venv/horovod.stamp
 demo: setup
 	horovodrun --gloo -np $(RANKS) python demo/ratings.py $(ARGS)
 	python demo/serve_ratings.py $(ARGS)
+
+demo-online: setup
+	python demo/online.py $(ARGS)
 
 test: setup
 	$(BIN)/pytest $(ARGS)

@@ -48,7 +48,8 @@ def _about(path: str) -> Iterator[None]:
         code = errno.ENOENT if isinstance(error, tf.errors.NotFoundError) else errno.EIO
         raise OSError(code, error.message, path) from error
     except OSError as error:
-        error.filename = error.filename or path
+        if error.errno is not None:  # Otherwise a file name would replace its message.
+            error.filename = error.filename or path
         raise
 
 

@@ -11,6 +11,7 @@ from dynamic_embedding.checkpoint.vectors.blocks import (
     Block,
     arrow,
     choose_columns,
+    choose_ids,
     id_columns,
     is_hash,
 )
@@ -52,12 +53,7 @@ def read_parquet(path: str, dim: int) -> Iterator[Block]:
         lists = [i for i, field in enumerate(parquet.schema_arrow) if "list<" in str(field.type)]
         if len(lists) > 1:
             raise ValueError(f"{[names[i] for i in lists]} could each be the vectors. Keep one.")
-        # A column of lists takes the part of a single numbered one.
-        labels = [
-            "v0" if i in lists else f"{name}_x" * (name[-1:].isdigit() and bool(lists)) or name
-            for i, name in enumerate(names)
-        ]
-        ids, values = choose_columns(labels, 1 if lists else dim)
+        ids, values = (choose_ids(names, lists), lists) if lists else choose_columns(names, dim)
         for batch in parquet.iter_batches(chunk_rows([dim])):
             places = np.arange(start, start := start + len(batch))
             for place in (ids, *values):

@@ -41,6 +41,18 @@ def id_columns(names: Sequence[str]) -> list[int]:
     return []
 
 
+def choose_ids(names: Sequence[str], values: Sequence[int]) -> int:
+    """Returns the place of the ids: by name, or beside known `values`, or else the first."""
+    others = [p for p, name in enumerate(names) if p not in values and (name.strip() or p == 0)]
+    ids = [others[i] for i in id_columns([names[p] for p in others])]
+    if not ids:
+        ids = ([p for p in others if names[p].strip()] or others) if values else others[:1]
+    if len(ids) != 1:
+        found = f"{[names[p] for p in ids]} could each" if ids else "no column can"
+        raise ValueError(f"{found} be the ids. Name one column 'id'.")
+    return ids[0]
+
+
 def choose_columns(names: Sequence[str], dim: int) -> tuple[int, list[int]]:
     """Returns the place of the ids, and those of a vector's values in their order.
 
@@ -57,20 +69,14 @@ def choose_columns(names: Sequence[str], dim: int) -> tuple[int, list[int]]:
     if len(series) < min(dim, 2):
         series = []
     values = [place for _, place in series]
-    others = [p for p, name in enumerate(names) if p not in values and (name.strip() or p == 0)]
-    ids = [others[i] for i in id_columns([names[p] for p in others])]
-    if not ids:
-        ids = [p for p in others if names[p].strip()] or others if values else others[:1]
-    if len(ids) != 1:
-        found = f"{[names[p] for p in ids]} could each" if ids else "no column can"
-        raise ValueError(f"{found} be the ids. Name one column 'id'.")
+    ids = choose_ids(names, values)
     if series and [n - series[0][0] for n, _ in series] != list(range(len(series))):
         raise ValueError(
             f"the numbers of the columns {[names[p] for p in values]} have a gap or a repeat."
         )
-    values = values or [p for p in others if p != ids[0] and names[p].strip()]
+    values = values or [p for p, name in enumerate(names) if p != ids and name.strip()]
     if len(values) != dim:
         raise ValueError(
             f"there are {len(values)} columns of values, but the table has width {dim}."
         )
-    return ids[0], values
+    return ids, values

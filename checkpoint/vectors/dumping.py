@@ -34,9 +34,10 @@ def dump(path: str, name: str | None, output: str) -> manifest.Table:
     files.make_folder(files.parent(output))
     try:
         with files.opened(unfinished, "wb") as file:
-            _write_npz(file, chosen[0], rows) if suffix == ".npz" else _write_arrow(
-                file, chosen[0], rows, suffix
-            )
+            if suffix == ".npz":
+                _write_npz(file, chosen[0], rows)
+            else:
+                _write_arrow(file, chosen[0], rows, suffix)
         files.sync(unfinished)
         files.rename(unfinished, output)
     finally:

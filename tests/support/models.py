@@ -85,7 +85,7 @@ def weights_only(state):
 
 
 def assert_same(actual, expected, atol=0.0):
-    np.testing.assert_equal(sorted(actual), sorted(expected))
+    np.testing.assert_equal(sorted(actual, key=str), sorted(expected, key=str))
     for name, value in expected.items():
         np.testing.assert_allclose(actual[name], value, rtol=0, atol=atol, err_msg=str(name))
 

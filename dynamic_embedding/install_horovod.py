@@ -13,6 +13,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from dynamic_embedding import horovod_edits
+
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # `horovodrun` imports distutils, which Python 3.12 has only through setuptools.
@@ -25,7 +27,7 @@ class InstallError(RuntimeError):
 
 def install(tensorflow_version: str, force: bool = False) -> None:
     """Installs Horovod into this interpreter's environment, unless a working build is there."""
-    label = f"de1.tf{tensorflow_version}"
+    label = f"de{horovod_edits.REVISION}.tf{tensorflow_version}"
     if not force and _installed_version() == f"{VERSION}+{label}" and _import_error() is None:
         print(f"Horovod {VERSION} is already built for TensorFlow {tensorflow_version}.")
         print("To build it with MPI or other HOROVOD_ variables, add --force.")
@@ -38,7 +40,7 @@ def install(tensorflow_version: str, force: bool = False) -> None:
         _pip("install", "--target", str(work / "tools"), "cmake>=3.25,<4")
         print(f"[2/4] Downloading Horovod {VERSION}", flush=True)
         source = unpack(_download(work), work)
-        edit_source(source)
+        horovod_edits.apply(source)
         print(f"[3/4] Compiling for TensorFlow {tensorflow_version} (some minutes)", flush=True)
         _compile(source, work, label)
         print("[4/4] Installing", flush=True)
@@ -57,17 +59,6 @@ def unpack(archive: Path, folder: Path) -> Path:
         tar.extraction_filter = getattr(tarfile, "tar_filter", None)
         tar.extractall(folder)
     return folder / f"horovod-{VERSION}"
-
-
-def edit_source(source: Path) -> None:
-    """Makes the two edits that current TensorFlow and a working stall detector need."""
-    # The XLA ops include headers that TensorFlow no longer ships; a CPU build has no use for them.
-    (source / "horovod/tensorflow/xla_mpi_ops.cc").write_text("")
-    # Left empty, this list makes the stall detector check no rank, so a job can wait for ever.
-    controller = source / "horovod/common/gloo/gloo_controller.cc"
-    controller.write_text(
-        controller.read_text().replace("global_ranks_.reserve(", "global_ranks_.resize(")
-    )
 
 
 def _download(work: Path) -> Path:

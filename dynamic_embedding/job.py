@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dynamic_embedding import heartbeat
+from dynamic_embedding import heartbeat, horovod_edits
 from dynamic_embedding.config import whole_number
 from dynamic_embedding.errors import JobError
 
@@ -193,6 +193,8 @@ def _join(groups: int, timeout: float | None) -> Group:
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.4")
     heartbeat.start(_warn_after(limit), limit)
     each = launched // groups
+    if groups > 1:
+        os.environ.setdefault(horovod_edits.IDLE_VARIABLE, str(min(5, _warn_after(limit))))
     # Horovod polls every process set in every cycle, so it gets none that is not needed.
     firsts = range(0, launched, each) if groups > 1 and each > 1 else []
     sets = {first: horovod.ProcessSet(list(range(first, first + each))) for first in firsts}

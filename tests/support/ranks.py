@@ -101,7 +101,9 @@ class Pool(Alone):
                 address,
                 str(groups),
             ]
-            self._process = subprocess.Popen(command, env=environment(), stdout=log, stderr=log)
+            # Groups otherwise check on each other every few seconds, and one test freezes a group.
+            env = environment(HOROVOD_GLOBAL_SET_IDLE_SECONDS="7200" if groups > 1 else "0")
+            self._process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
             try:
                 links = [Connection(server.accept()[0].detach()) for _ in range(count)]
             except TimeoutError:

@@ -1,11 +1,14 @@
 """What crosses groups and when, who counts in a round, and what is refused."""
 
+import os
+import signal
 import time
 import warnings
 from unittest import mock
 
 import keras
 import numpy as np
+import psutil
 import pytest
 
 import dynamic_embedding as de
@@ -46,17 +49,22 @@ def test_between_rounds_no_collective_crosses_groups(ranks, strategy, in_a_round
         assert crossing.tolist() == [0, 0, 0, in_a_round] * 2 + [0] and inside.min() >= 4
 
 
-def test_a_group_takes_its_steps_while_the_other_is_held_up(ranks, tmp_path):
-    def work():
-        def hold(batch, logs):
-            while job.group_number() == 1 and not (tmp_path / "ahead").exists():
+def test_a_group_takes_its_steps_while_the_other_is_frozen(ranks):
+    """Horovod's threads are frozen too, so not even their polling may cross."""
+    others = ranks(4, 2).run(os.getpid)[2:]
+
+    def freeze(batch, logs):
+        if job.group_number() == 1 and batch == 0:
+            time.sleep(0.1)  # Lets its partner's thread finish the step.
+            os.kill(os.getpid(), signal.SIGSTOP)
+        for process in map(psutil.Process, others if de.rank() == 0 and batch in (0, 3) else []):
+            while process.status() != psutil.STATUS_STOPPED:
                 time.sleep(0.01)
-
-        def report(batch, logs):
             if batch == 3:
-                (tmp_path / "ahead").touch()
+                process.resume()
 
-        watch = keras.callbacks.LambdaCallback(on_train_batch_begin=hold, on_train_batch_end=report)
+    def work():
+        watch = keras.callbacks.LambdaCallback(on_train_batch_end=freeze)
         return weights(fit(build(), de.sync.LocalSGD(5), dataset(5), watch))
 
     expected = on_paper(2, [{0: range(5), 1: range(5)}])[-1]

@@ -7,22 +7,24 @@ import tensorflow as tf
 from benchmarks.workloads import Workload
 
 
-def ours(workload: Workload) -> Any:
+def ours(workload: Workload, compiled: bool = True, **options: Any) -> Any:
     import keras
 
     import dynamic_embedding as de
 
     inputs = _inputs(keras, workload)
     if workload.tables == 1 and not workload.pooled:
-        rows = [de.keras.layers.HvdAllToAllEmbedding(workload.dim, name="table")(inputs["t0"])]
+        layer = de.keras.layers.HvdAllToAllEmbedding(workload.dim, name="table", **options)
+        rows = [layer(inputs["t0"])]
     else:
         combiner = "sum" if workload.pooled else None
         layer = de.keras.layers.EmbeddingCollection(
-            {name: de.TableConfig(workload.dim) for name in inputs},
+            {name: de.TableConfig(workload.dim, **options) for name in inputs},
             {name: de.FeatureConfig(name, combiner=combiner) for name in inputs},
         )
         rows = list(layer(inputs).values())
-    return _finish(keras, inputs, rows, de.DynamicEmbeddingOptimizer(keras.optimizers.Adam(0.001)))
+    optimizer = de.DynamicEmbeddingOptimizer(keras.optimizers.Adam(0.001)) if compiled else None
+    return _finish(keras, inputs, rows, optimizer)
 
 
 def no_table(workload: Workload) -> Any:
@@ -76,7 +78,8 @@ def _inputs(keras: Any, workload: Workload) -> dict[str, Any]:
 def _finish(keras: Any, inputs: dict[str, Any], rows: list[Any], optimizer: Any) -> Any:
     joined = keras.layers.Concatenate()(rows) if len(rows) > 1 else rows[0]
     model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Flatten()(joined)))
-    model.compile(optimizer, loss="mse")
+    if optimizer is not None:
+        model.compile(optimizer, loss="mse")
     return model
 
 

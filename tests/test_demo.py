@@ -42,12 +42,24 @@ def test_ranking_demo_keeps_up_with_stock_keras(ratings, tmp_path):
     assert ours > 0.95 and ours > stock - 0.005
 
 
+def test_online_demo_shows_a_refreshed_server_beating_a_frozen_one(ratings, tmp_path):
+    table = pd.read_csv(ratings)
+    table.assign(rating=table.rating.where(table.index < 800, 7 - table.rating)).to_csv(ratings)
+    options = ["--ratings", ratings, "--output", tmp_path, "--movies", 36]
+    code, output = run([sys.executable, ROOT / "demo/online.py", *options])
+    assert code == 0, output
+    refreshed, frozen = map(float, re.findall(r"RMSE (\S+) on upcoming", output))
+    assert refreshed < frozen / 2 and "36 rows for 39 movies" in output
+    assert (tmp_path / "online/error.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize(
     "rewrite",
     [
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace(",", ";").replace(".5", ",5").upper(),
         lambda text: "My ratings, 2016\n\n" + text.replace("\n", "\n,,,\n", 3),
+        lambda text: text.replace(".5,", ".5E+00,"),
         lambda text: text.partition("\n")[2].replace(",", "::"),
         lambda text: "\n".join("\t".join(line.split(",")[::-1]) for line in text.splitlines()),
     ],

@@ -2,9 +2,12 @@
 
 import contextlib
 import re
+import shutil
 
+import numpy as np
 import pytest
 
+import dynamic_embedding as de
 from tests.support.ranks import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,6 +27,9 @@ def run_examples(folder):
 @pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
 def test_examples_run(ranks, page, count, tmp_path):
     (tmp_path / "examples.py").write_text(examples(page))
+    # What the migration page takes a user of TFRA to have.
+    shutil.copytree(ROOT / "tests/checkpoint/tfra-0.7.2/checkpoint-2-ranks", tmp_path / "old")
+    np.savez(tmp_path / "old/head.npz", np.ones([12, 1]), np.ones(1))
     assert ranks(count).errors(run_examples, tmp_path) == ["no error"] * count
 
 
@@ -31,3 +37,10 @@ def test_examples_run(ranks, page, count, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_is_in_the_reference():
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("api", "migration"))
+    parts = [getattr(de.keras, name) for name in de.keras.__all__]
+    names = [name for module in (de, de.data, de.sync, de.train, *parts) for name in module.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []

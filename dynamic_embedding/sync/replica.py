@@ -97,7 +97,7 @@ class Replica:
         for weight, anchor in zip(self.weights, self.anchors, strict=True):
             now, then = (replicas.to_numpy(v).astype(wide(weight)) for v in (weight, anchor))
             with np.errstate(invalid="ignore"):  # A constant may be infinite, as in a mask.
-                deltas.append(np.where(now == then, 0, now - then).astype(wide(weight)))
+                deltas.append(np.where(now == then, 0, np.subtract(now, then)).astype(wide(weight)))
         return deltas
 
     def row_deltas(self) -> Iterator[Rows]:

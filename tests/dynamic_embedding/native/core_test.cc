@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cstdio>
 #include <map>
+#include <set>
 #include <thread>
 #include <unordered_map>
 
@@ -34,10 +35,10 @@ class Threads {
 constexpr size_t kDim = 3;
 constexpr float kStart = 2, kDefault = -1;
 
-std::unique_ptr<Table> MakeTable() {
+std::unique_ptr<Table> MakeTable(Limits limits = {}) {
   auto table = std::make_unique<Table>(
       "t", Initializer{Distribution::kConstant, std::vector<float>(kDim, kStart)},
-      std::vector<float>(kDim, kDefault));
+      std::vector<float>(kDim, kDefault), limits);
   table->ResetState({{kDim, 0}}, 1);
   return table;
 }
@@ -96,6 +97,69 @@ void RandomOperationsMatchAMap(size_t key_range, size_t batch, int rounds) {
       EXPECT(rows[i] == (found == reference.end() ? kDefault : found->second.weight));
     }
   }
+}
+
+// Brings `copy` up to date from the journal of `table`, as a delta does.
+void CatchUp(Table& table, Table& copy, Limits limits) {
+  const Table::Status status = table.status();
+  Table changes("t", {Distribution::kConstant, std::vector<float>(kDim)}, std::vector<float>(kDim),
+                limits, status.step);
+  changes.ResetState({{kDim, 0}}, 1);
+  std::vector<int64_t> keys(status.changed), usage(2 * keys.size());
+  std::vector<float> weights(keys.size() * kDim), state(weights.size());
+  table.Scan(Table::kRows, status.version, true, 0, {keys, {weights, state}, usage});
+  changes.Load(Table::kRows, {keys, {weights, state}, usage}, {});
+  const std::vector<Key> removed = table.Removed(Table::kRows);
+  copy.Absorb(changes, removed, {});
+  table.Mark(status.version, 1);
+}
+
+void EvictionMatchesASortAndTheJournalMissesNothing(Retention::Order order, size_t batch) {
+  struct Entry {
+    float weight = kStart, momentum = 0;
+    uint64_t count = 0, step = 0;
+  };
+  const Limits limits{2, kNoRow, {order, 2 * batch, 12}};
+  const auto table = MakeTable(limits), copy = MakeTable(limits);
+  table->Mark(table->status().version, 1);
+  std::map<Key, Entry> rows;
+  std::set<Key> waiting;
+  std::mt19937_64 random(batch);
+  for (uint64_t now = 1; now <= 40; ++now) {
+    Threads threads;
+    std::set<Key> distinct;
+    for (size_t i = random() % (2 * batch); i > 0; --i) distinct.insert(random() % (6 * batch));
+    Step(*table, {distinct.begin(), distinct.end()}, 1, threads.workers());
+    for (Key key : distinct) {
+      if (!rows.count(key) && waiting.insert(key).second) continue;
+      Entry& row = rows[key];
+      row.count += 1 + waiting.erase(key);
+      row.weight += row.momentum -= 1;
+      row.step = now;
+    }
+    std::set<std::tuple<bool, bool, uint64_t, uint64_t, Key>> leaving;
+    for (const auto& [key, row] : rows) {
+      const uint64_t count = order == Retention::Order::kLeastFrequent ? row.count : 0;
+      leaving.insert({now - row.step < 12, row.step == now, count, row.step, key});
+    }
+    for (const auto& [young, used, count, step, key] : leaving) {
+      if (!young || rows.size() > 2 * batch) rows.erase(key);
+    }
+    EXPECT(table->status().rows == rows.size());
+    EXPECT(table->status(Table::kCounters).rows == waiting.size());
+    std::vector<Key> keys;
+    std::vector<float> expected;
+    for (const auto& [key, row] : rows) {
+      keys.push_back(key);
+      expected.insert(expected.end(), kDim, row.weight);
+    }
+    EXPECT(ReadAll(*table, keys, {}) == expected);
+    if (now % 3 == 0) {
+      CatchUp(*table, *copy, limits);
+      EXPECT(copy->status().rows == rows.size() && ReadAll(*copy, keys, {}) == expected);
+    }
+  }
+  EXPECT(table->status().evicted > batch);
 }
 
 void ReadersSeeWholeSteps() {
@@ -173,6 +237,10 @@ void DamagedMessagesAreRefused() {
 int main() {
   de::RandomOperationsMatchAMap(40, 30, 4000);
   de::RandomOperationsMatchAMap(600000, 60000, 45);  // Index segments split; columns add blocks.
+  for (auto order : {de::Retention::Order::kLeastRecent, de::Retention::Order::kLeastFrequent}) {
+    for (size_t batch : {10, 5000})
+      de::EvictionMatchesASortAndTheJournalMissesNothing(order, batch);
+  }
   de::ReadersSeeWholeSteps();
   de::SumsMatchALoop();
   de::DamagedMessagesAreRefused();

@@ -1,0 +1,1 @@
+"""Each suite runs measuring processes and prints a table."""

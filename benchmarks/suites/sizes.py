@@ -1,0 +1,64 @@
+"""Large tables: their memory, and saving them."""
+
+import tempfile
+
+from benchmarks.runner import MB, Runner, table
+
+
+def memory(run: Runner) -> None:
+    cases = [
+        ("ours", 1_200_000),
+        ("ours", 2_400_000),
+        ("ours", 20_000_000),
+        ("tfra", 1_200_000),
+        ("tfra", 2_400_000),
+    ]
+    results = [(library, run("growth", library, rows, library=library)) for library, rows in cases]
+    table(
+        "library | rows | bytes a row | peak / final | median step, ms | slowest / median",
+        (
+            [
+                *(library, f"{r['rows']:,}", f"{r['bytes_per_row']:.0f}", f"{r['peak_ratio']:.2f}"),
+                *(f"{r['median_ms']:.0f}", f"{r['slowest_ms'] / r['median_ms']:.1f}"),
+            ]
+            for library, r in results
+        ),
+    )
+
+
+def saving(run: Runner) -> None:
+    checkpoints, exports = [], []
+    for library, rows in [("ours", 2_000_000), ("tfra", 2_000_000), ("ours", 20_000_000)]:
+        with tempfile.TemporaryDirectory(dir=run.options.output) as folder:
+            phases = ["save", "restore", *["export", "load"] * (library == "ours")]
+            r = {
+                phase: run("saving", phase, library, rows, folder, library=library)
+                for phase in phases
+            }
+        save, restore = r["save"], r["restore"]
+        checkpoints.append(
+            [
+                *(library, f"{rows:,}", f"{save['bytes'] / MB:,.0f}", f"{save['seconds']:.2f}"),
+                *(f"{save['seconds'] / save['numpy_seconds']:.2f}", f"{save['extra'] / MB:.0f}"),
+                *(f"{restore['seconds']:.2f}", f"{restore['extra'] / MB:.0f}"),
+                f"{restore['bytes_per_row']:.0f}",
+            ]
+        )
+        if load := r.get("load"):
+            exports.append(
+                [
+                    *(f"{rows:,}", f"{load['payload'] / MB:,.0f}", f"{r['export']['seconds']:.1f}"),
+                    *(f"{r['export']['extra'] / load['payload']:.2f}", f"{load['seconds']:.1f}"),
+                    *(f"{load['resident_ratio']:.2f}", f"{load['peak_ratio']:.2f}"),
+                ]
+            )
+    table(
+        "library | rows | MB | save, s | save / NumPy | extra MB | restore, s | extra MB | "
+        "kept, B/row",
+        checkpoints,
+    )
+    table(
+        "rows | keys and weights, MB | export, s | extra / size | load, s | "
+        "resident / size | peak / size",
+        exports,
+    )

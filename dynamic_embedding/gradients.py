@@ -45,6 +45,7 @@ def average_rows(
         "stop": stopping.wanted(group),
         "rank": group.rank,
         "ranks": group.size,
+        "first_rank": group.first,
         "signature": roll_call.signature(roll_call.Activity.UPDATING, [identity, bfloat16]),
         "narrow_rows": bfloat16,
     }

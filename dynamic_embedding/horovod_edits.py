@@ -26,9 +26,14 @@ _POLL_WHEN_DUE = f"""
   }}
 """
 _SKIP_UNLESS_DUE = "    if (process_set_id == 0 && !global_set_is_due[0]) continue;\n"
-_NOTE_THE_POLL = (
-    "    if (process_set_id == 0) global_set_polled_at = std::chrono::steady_clock::now();\n"
-)
+# A group that gives up on a late rank asks all ranks to end, as they would not notice otherwise.
+_AFTER_A_POLL = """
+    if (process_set_id == 0) global_set_polled_at = std::chrono::steady_clock::now();
+    if (process_set_id != 0 && idle_seconds > 0 && response_list.shutdown()) {
+      state.shut_down = true;
+      continue;
+    }
+"""
 _HAS_WORK = """
   bool HasWork() const {
     std::lock_guard<std::mutex> guard(mutex_);
@@ -59,4 +64,4 @@ def apply(source: Path) -> None:
     insert("tensor_queue.h", _HAS_WORK, "  void RemoveJoinTensor();")
     insert("operations.cc", _POLL_WHEN_DUE, "  bool should_shutdown = false;")
     insert("operations.cc", _SKIP_UNLESS_DUE, "    auto response_list =\n")
-    insert("operations.cc", _NOTE_THE_POLL, "    should_shutdown |= response_list.shutdown();")
+    insert("operations.cc", _AFTER_A_POLL, "    should_shutdown |= response_list.shutdown();")

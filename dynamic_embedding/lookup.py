@@ -67,6 +67,7 @@ def _fetch(
         "tables": [table.storage.handle for table in tables],
         "rank": group.rank,
         "ranks": group.size,
+        "first_rank": group.first,
         "signature": roll_call.signature(activity, [layer, [table.name for table in tables]]),
         "narrow_rows": traffic.wire_dtype == "bfloat16",
     }

@@ -147,7 +147,7 @@ def on_every_rank(group: Group, purpose: str, work: Callable[[], T]) -> list[T]:
         if failure is not None and all(other == theirs for other in outcomes):
             raise failure
         kind = getattr(errors, theirs["error"], None) or getattr(builtins, theirs["error"])
-        raise kind(f"{theirs['message']} (on rank {rank})") from failure
+        raise kind(f"{theirs['message']} (on rank {group.first + rank})") from failure
     return [theirs["result"] for theirs in outcomes]
 
 

@@ -17,6 +17,7 @@ inline uint64_t Mix64(uint64_t x) {
 struct Shard {
   int rank = 0;
   int count = 1;
+  int first = 0;  // The job's number for rank 0 of these, which messages use.
 
   int Owner(Key key) const { return (static_cast<__uint128_t>(Mix64(key)) * count) >> 64; }
   bool Owns(Key key) const { return count == 1 || Owner(key) == rank; }

@@ -143,10 +143,12 @@ Messages Messages::Parse(const WireFormat& format, Shard shard, Span<const Word>
     if (rank == shard.rank) continue;
     Word* message = const_cast<Word*>(words.data) + at;
     if (size > 0 && message[0] != format.signature) {
-      Require(false, ExplainMismatch(shard.rank, format.signature, rank, message[0]));
+      Require(false, ExplainMismatch(shard.first + shard.rank, format.signature, shard.first + rank,
+                                     message[0]));
     }
     Require(size >= kHeader + messages.tables_ && size == MessageWords(format, message + kHeader),
-            "The message from rank ", rank, " does not have the size that its header gives.");
+            "The message from rank ", shard.first + rank,
+            " does not have the size that its header gives.");
     messages.Place(format, rank, message);
   }
   return messages;

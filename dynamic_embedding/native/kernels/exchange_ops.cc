@@ -15,7 +15,9 @@ struct ExchangeOp {
   explicit ExchangeOp(Attributes attributes)
       : shard(attributes.GetShard()),
         signature(attributes.Get<int64_t>("signature")),
-        bfloat16(attributes.Get<bool>("narrow_rows")) {}
+        bfloat16(attributes.Get<bool>("narrow_rows")) {
+    shard.first = attributes.Get<int>("first_rank");
+  }
 
   enum Content { kKeys = 1, kRows = 2 };
 
@@ -59,6 +61,7 @@ struct ExchangeOp {
   DE_OP(Op)                                    \
       .Attr("rank: int")                       \
       .Attr("ranks: int")                      \
+      .Attr("first_rank: int = 0")             \
       .Attr("signature: int")                  \
       .Attr("narrow_rows: bool")               \
       .Attr("table_count: int >= 0")           \
@@ -155,7 +158,7 @@ struct AssembleRows : ExchangeOp {
     const Messages replies = Receive(call, Format(tables, kRows));
     for (int rank = 0; rank < shard.count; ++rank) {
       Require(rank == shard.rank || replies.tags()[rank][0] == call.Scalar<Word>("ticket"), "Rank ",
-              rank,
+              shard.first + rank,
               " answered another lookup. On several ranks, call a sharded layer from one thread at "
               "a time.");
     }
@@ -246,8 +249,8 @@ struct MergeGradients : ExchangeOp {
       const Tag& theirs = messages.tags()[rank];
       stop |= theirs[2] != 0;
       if (rank == shard.rank || (theirs[0] == clock[0] && theirs[1] == clock[1])) continue;
-      Require(false, "The ranks' optimizers disagree: ", Describe(shard.rank, clock), ", but ",
-              Describe(rank, theirs),
+      Require(false, "The ranks' optimizers disagree: ", Describe(shard.first + shard.rank, clock),
+              ", but ", Describe(shard.first + rank, theirs),
               ". Whatever changes them, such as a callback, must decide alike on every rank: put "
               "de.keras.callbacks.MetricAverage() first.");
     }

@@ -15,7 +15,7 @@ import dynamic_embedding as de
 from dynamic_embedding import job
 from dynamic_embedding.sync import exchange
 from tests.dynamic_embedding.sync.problem import build, data, dataset, fit, on_paper, weights
-from tests.support.models import FIT, assert_same, joined, regression, table
+from tests.support.models import FIT, Layer, assert_same, joined, regression, table
 from tests.support.ranks import run_script
 
 
@@ -123,6 +123,24 @@ def test_below_min_groups_the_round_is_refused_and_the_anchor_kept(ranks):
     assert all("A round was refused" in text for text in texts)
 
 
+def test_uneven_groups_validate_save_and_stop_together(ranks, tmp_path):
+    def work():
+        callbacks = [
+            de.keras.callbacks.GroupSync(de.sync.LocalSGD(4)),
+            de.keras.callbacks.MetricAverage(),
+            de.keras.callbacks.TableStats(),
+            de.keras.callbacks.ModelCheckpoint(tmp_path / "saved"),
+            keras.callbacks.EarlyStopping(min_delta=100, patience=1),
+        ]
+        (model := build()).compile(model.optimizer, "mse", steps_per_execution=2)
+        held_out = de.data.align(dataset([1, 3]), "pad")
+        batches = de.data.align(dataset([10, 3]).skip(de.rank() % 2))
+        fitted = model.fit(batches, validation_data=held_out, epochs=9, callbacks=callbacks, **FIT)
+        return weights(model) | {"losses": fitted.history["val_loss"]}
+
+    assert len(joined(ranks(4, 2).run(work))["losses"]) == 2
+
+
 def test_a_second_fit_goes_on_from_the_first(ranks):
     def work():
         model = fit(build(), de.sync.DiLoCo(3), dataset(4))
@@ -185,3 +203,27 @@ def test_sigterm_saves_at_the_next_round_and_the_job_resumes(tmp_path):
     biases = [float(line.split()[-1]) for line in output.splitlines() if ">:bias" in line]
     expected = on_paper(2, rounds, 0.7, 0.9)[-1]["bias"][0]
     assert code == 0 and biases == pytest.approx([expected] * 2, abs=1e-5), output
+
+
+def test_errors_inside_a_group_give_the_jobs_rank_numbers(ranks):
+    def work():
+        (layer := Layer(2))(np.arange(4))
+        layer(np.arange(4), training=de.rank() == 3)
+
+    errors = ranks(4, 2).errors(work)
+    assert errors[:2] == ["no error"] * 2 and "rank 3 is looking up rows to train" in errors[2]
+
+
+def test_a_late_rank_in_one_group_ends_all_groups(tmp_path):
+    program = """
+        import time
+        from tests.dynamic_embedding.sync.problem import *
+        de.init(groups=2, timeout=15)
+        def nap(batch, logs):
+            time.sleep(600 * (de.rank() == 3))
+        late = keras.callbacks.LambdaCallback(on_train_batch_end=nap)
+        fit(build(), de.sync.LocalSGD(3), dataset(3), late)
+    """
+    code, output = run_script(4, program, tmp_path)
+    assert code != 0 and "Missing ranks" in output and "3: [" in output, output
+    assert "was waiting for all ranks to sync their groups" in output, output

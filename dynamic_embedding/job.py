@@ -15,6 +15,7 @@ import tensorflow as tf
 from dynamic_embedding import heartbeat, horovod_edits
 from dynamic_embedding.config import whole_number
 from dynamic_embedding.errors import JobError
+from dynamic_embedding.tracing import as_written
 
 DEFAULT_TIMEOUT = 1800.0
 # What horovodrun, Open MPI and MPICH tell a process about the size of its job.
@@ -155,11 +156,13 @@ def init(*, groups: int | None = None, timeout: float | None = None) -> None:
                 )
 
 
+@as_written
 def rank() -> int:
     """Returns this process's number in the job, from 0."""
     return world().rank
 
 
+@as_written
 def size() -> int:
     """Returns the number of processes in the job."""
     return world().size

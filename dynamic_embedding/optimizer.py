@@ -16,6 +16,7 @@ from dynamic_embedding.native import ops
 from dynamic_embedding.optimizer_rules import LOSS_SCALING, check_options, rule_of
 from dynamic_embedding.shadow import Shadow, as_shadow, dense
 from dynamic_embedding.table import by_name
+from dynamic_embedding.tracing import as_written
 
 _SHARED_OPTIONS = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
 NEEDS_SYNC = (
@@ -82,6 +83,7 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
     def _optimizers(self) -> list[keras.optimizers.Optimizer]:
         return [o for o in (self.inner_optimizer, self.sparse_optimizer) if o is not None]
 
+    @as_written
     def build(self, variables: Sequence[Any]) -> None:
         """Gives the tables fresh optimizer state, and all ranks rank 0's dense weights."""
         self.allocate(variables)
@@ -118,11 +120,13 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
         self.built = True
         _built.add(self)
 
+    @as_written
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> keras.Variable:
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
         return self.iterations
 
+    @as_written
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         if len(grads) == 0:
             return

@@ -11,6 +11,7 @@ from dynamic_embedding.initializers import initial_rows, row_of
 from dynamic_embedding.keys import as_tensor, to_keys
 from dynamic_embedding.native import ops
 from dynamic_embedding.storage import Storage
+from dynamic_embedding.tracing import as_written
 
 DEFAULT_NAME = "unnamed_table"
 ANCHOR = "anchor"
@@ -53,15 +54,18 @@ class Variable:
     def key_dtype(self) -> str:
         return self.config.key_dtype
 
+    @as_written
     def size(self) -> tf.Tensor:
         """Returns the number of rows on this rank."""
         return self.storage.size()
 
+    @as_written
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns this rank's keys `[n]` and rows `[n, dim]`. String ids come as their hashes."""
         keys, rows = ops.dynamic_embedding_export(self.storage.handle)
         return tf.ensure_shape(keys, [None]), tf.ensure_shape(rows, [None, self.dim])
 
+    @as_written
     def lookup(self, keys: Any, return_exists: bool = False) -> Any:
         """Returns rows `[..., dim]`, with `default_value` for keys that have none on this rank.
 
@@ -76,6 +80,7 @@ class Variable:
             rows = tf.ensure_shape(rows, keys.shape.concatenate([self.dim]))
         return (rows, tf.reshape(found, tf.shape(keys))) if return_exists else rows
 
+    @as_written
     def upsert(self, keys: Any, values: Any) -> None:
         """Sets the rows `[..., dim]` of the keys that this rank owns, and ignores the others.
 
@@ -94,17 +99,20 @@ class Variable:
         if ANCHOR in self.side_tables:  # Every group makes this edit, so it is no one's delta.
             self.side_tables[ANCHOR].remove(keys)
 
+    @as_written
     def remove(self, keys: Any) -> None:
         """Drops the rows of `keys`, with their optimizer state. Keys with no row are ignored."""
         keys = tf.reshape(self.keys_of(keys), [-1])
         for table in (self, *self.side_tables.values()):
             table.storage.remove(keys)
 
+    @as_written
     def clear(self) -> None:
         """Drops all rows on this rank."""
         for table in (self, *self.side_tables.values()):
             ops.dynamic_embedding_clear(table.storage.handle)
 
+    @as_written
     def restrict(self, num_reserved: Any, *, trigger: Any = None) -> None:
         """Evicts, in the order that `evict` gives, until the whole table has `num_reserved` rows.
 

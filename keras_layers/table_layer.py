@@ -17,6 +17,7 @@ from dynamic_embedding.keys import check_dtype
 from dynamic_embedding.lookup import Traffic, lookup
 from dynamic_embedding.shadow import Shadow, Stamp
 from dynamic_embedding.table import Variable
+from dynamic_embedding.tracing import as_written
 
 # All ranks first use their layers together, so these numbers are the same on each.
 _numbers = itertools.count(1)
@@ -65,6 +66,7 @@ class TableLayer(keras.Layer):
     def _tables(self) -> dict[str, Variable]:
         return {shadow.table.name: shadow.table for shadow in self._shadows}
 
+    @as_written
     def _look_up(self, inputs: Sequence[Input], training: Any) -> list[Any]:
         self._check_ranks_agree()
         # TensorFlow does not see a layer that its model holds in a list or a dict.

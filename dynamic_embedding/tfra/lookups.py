@@ -15,8 +15,10 @@ from dynamic_embedding.config import FeatureConfig
 from dynamic_embedding.keras_layers.table_layer import Input, TableLayer
 from dynamic_embedding.table import Variable
 from dynamic_embedding.tfra import arguments
+from dynamic_embedding.tracing import as_written
 
 
+@as_written
 def embedding_lookup(
     params: Any,
     ids: Any,
@@ -33,6 +35,7 @@ def embedding_lookup(
     return source.result(source.rows(ids, max_norm))
 
 
+@as_written
 def embedding_lookup_sparse(
     params: Any,
     sp_ids: Any,
@@ -51,6 +54,7 @@ def embedding_lookup_sparse(
     return source.result(source.pooled(ids, weights, combiner or "mean", max_norm))
 
 
+@as_written
 def safe_embedding_lookup_sparse(
     embedding_weights: Any,
     sparse_ids: Any,

@@ -9,6 +9,7 @@ from dynamic_embedding.config import FeatureConfig, TableConfig
 from dynamic_embedding.keras_layers.table_layer import Input, TableLayer
 from dynamic_embedding.lookup import Traffic
 from dynamic_embedding.tfra import arguments
+from dynamic_embedding.tracing import as_written
 
 _BEFORE_NAME = ("key_dtype", "value_dtype", "dim", "devices", "partitioner", "shared_name")
 _AFTER_NAME = (
@@ -24,6 +25,7 @@ _by_name: dict[str, "Variable"] = {}
 
 
 def _with_op_name(method: Callable[..., Any]) -> Any:
+    @as_written
     @functools.wraps(method)
     def adapted(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
         return method(*args, **kwargs)

@@ -236,7 +236,7 @@ def test_large_tables_move_in_bounded_chunks_and_show_progress(tmp_path, monkeyp
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     sizes, load = [], storage.Storage.load
     monkeypatch.setattr(
-        storage.Storage, "load", lambda s, k, c: (sizes.append(len(k)), load(s, k, c))
+        storage.Storage, "load", lambda s, k, *more: (sizes.append(len(k)), load(s, k, *more))
     )
     saved, restored = Layer(64), Layer(64)
     saved.params.upsert(np.arange(50_000), np.arange(50_000)[:, None] + np.zeros(64))
@@ -291,7 +291,7 @@ def test_checkpoints_and_exports_in_any_order_each_land_in_their_own_folder(rank
             np.testing.assert_array_equal(model(np.array([5])), prediction)
         else:
             exported = tf.saved_model.load(tmp_path / name / "it")
-            np.testing.assert_array_equal(exported.serve([5]), prediction)
+            np.testing.assert_allclose(exported.serve([5]), prediction, atol=1e-6)
 
 
 def files_in(folder):

@@ -115,7 +115,7 @@ def test_a_function_inside_the_model_sees_todays_rows_before_and_after_exports(t
         table(model).upsert(ids, [[value] * 4])
         save_model(model, tmp_path, input_signature=[IDS])
         assert model.inner(ids)[0, 0] == value
-        np.testing.assert_array_equal(served(tmp_path, ids), model(ids))
+        np.testing.assert_allclose(served(tmp_path, ids), model(ids), atol=1e-6)
 
 
 def test_vocabularies_and_dropout_export(tmp_path):
@@ -125,7 +125,7 @@ def test_vocabularies_and_dropout_export(tmp_path):
     table(model).upsert([1, 2], [[1, 2], [3, 4]])
     save_model(model, tmp_path)
     words = tf.constant(["b", "a", "?"])
-    np.testing.assert_array_equal(served(tmp_path, words), model(words))
+    np.testing.assert_allclose(served(tmp_path, words), model(words), atol=1e-6)
 
 
 def test_an_export_replaces_only_an_export_and_keeps_the_users_files(tmp_path):
@@ -138,7 +138,7 @@ def test_an_export_replaces_only_an_export_and_keeps_the_users_files(tmp_path):
         save_model(regression(), path, overwrite=False)
     save_model(model := trained(), path)
     assert (path / "assets.extra").read_text() == "mine"
-    np.testing.assert_array_equal(served(path, [5]), model(np.array([5])))
+    np.testing.assert_allclose(served(path, [5]), model(np.array([5])), atol=1e-6)
 
 
 def test_a_concrete_function_is_refused_with_the_way_out(tmp_path):

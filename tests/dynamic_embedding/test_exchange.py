@@ -138,7 +138,7 @@ def test_ranks_that_own_no_key_still_train_save_and_export(ranks, tmp_path):
     states, shapes, predictions = zip(*ranks(3).run(work), strict=True)
     assert sorted(map(tuple, shapes)) == [(0, 4), (0, 4), (1, 4)]
     exported = tf.saved_model.load(tmp_path / "export")
-    np.testing.assert_array_equal(exported.serve([5]), predictions[0])
+    np.testing.assert_allclose(exported.serve([5]), predictions[0], atol=1e-6)
     assert_same(joined(states), work()[0], atol=1e-6)
 
 

@@ -93,7 +93,7 @@ def test_bad_arguments_are_refused_and_change_nothing():
         ({"initializer": keras.initializers.Constant(np.ones((5, 2)))}, "use upsert"),
         ({"wire_dtype": "float16"}, "wire_dtype must be one of"),
         ({"dtype": "float64"}, "holds float32 rows"),
-        ({"max_norm": 1}, "max_norm"),
+        ({"max_row": 1}, "max_row"),
     ],
 )
 def test_bad_options_are_refused(options, message):
@@ -102,7 +102,7 @@ def test_bad_options_are_refused(options, message):
 
 
 def test_a_table_that_changes_during_a_save_is_an_error():
-    table = de.Variable(dim=2)
+    table = de.Variable(dim=2).params
     table.upsert([1], [[1, 1]])
     _, chunks = table.storage.scan()
     table.upsert([1], [[2, 2]])

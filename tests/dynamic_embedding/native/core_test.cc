@@ -107,7 +107,9 @@ void CatchUp(Table& table, Table& copy, Limits limits) {
   changes.ResetState({{kDim, 0}}, 1);
   std::vector<int64_t> keys(status.changed), usage(2 * keys.size());
   std::vector<float> weights(keys.size() * kDim), state(weights.size());
-  table.Scan(Table::kRows, status.version, true, 0, {keys, {weights, state}, usage});
+  const auto out = [](auto& items) { return Span(items.data(), items.size()); };
+  table.Scan(Table::kRows, status.version, true, 0,
+             {out(keys), {out(weights), out(state)}, out(usage)});
   changes.Load(Table::kRows, {keys, {weights, state}, usage}, {});
   const std::vector<Key> removed = table.Removed(Table::kRows);
   copy.Absorb(changes, removed, {});

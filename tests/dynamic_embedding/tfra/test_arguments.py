@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import dynamic_embedding as de
+from dynamic_embedding import job
 from dynamic_embedding.tfra import checks
 from tests.support.models import FIT, Layer, batches, joined, regression, rows_of, table
 
@@ -21,8 +22,6 @@ def no_earlier_warnings():
 
 def tfra_script(folder):
     """Written as for TFRA, with Horovod's names for the job."""
-    from dynamic_embedding import job
-
     hvd = job.world().horovod or de
     saver = de.FileSystemSaver(proc_size=hvd.size(), proc_rank=hvd.rank())
 
@@ -61,16 +60,17 @@ def tfra_script(folder):
     manager = tf.train.CheckpointManager(checkpoint, f"{folder}/checkpoints", max_to_keep=1)
     checkpoint.restore(manager.save()).assert_consumed()
     de.enable_inference_mode()
-    de.keras.models.save_model(model, f"{folder}/export", overwrite=True, include_optimizer=False)
+    ids = tf.TensorSpec([None], tf.int64)  # Keras 3 does not record a subclassed model's inputs.
+    de.keras.models.save_model(model, f"{folder}/export", True, False, input_signature=[ids])
     return model(np.arange(40)).numpy()
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_script_for_tfra_trains_saves_and_exports(ranks, tmp_path, count):
     predictions = ranks(count).run(tfra_script, tmp_path)[0]
-    served = tf.saved_model.load(tmp_path / "export").serve(np.arange(40))
+    exported = tf.saved_model.load(tmp_path / "export")
     assert len(np.unique(predictions)) > 30
-    np.testing.assert_allclose(served, predictions, atol=1e-5)
+    np.testing.assert_allclose(exported.serve(np.arange(40)), predictions, atol=1e-5)
 
 
 def test_arguments_come_in_tfras_order():

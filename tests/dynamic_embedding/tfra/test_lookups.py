@@ -10,6 +10,7 @@ from tests.support.models import FIT, assert_same, batches, joined, regression, 
 
 MATRIX = np.random.default_rng(0).normal(size=(10, 3)).astype("float32")
 IDS = np.array([[1, 4, 4, 7], [0, 2, 9, 6]])
+IDS_SPEC = tf.TensorSpec([None], tf.int64)
 layers = de.keras.layers
 
 
@@ -64,13 +65,13 @@ def test_a_variable_in_a_model_trains_and_exports_as_a_layer_does(ranks, tmp_pat
         model = Holder(de.Variable(dim=4, name="users", initializer="random_normal"))
         model.compile(de.DynamicEmbeddingOptimizer("adam"), "mse")
         model.fit(batches(), **FIT)
-        de.keras.models.save_model(model, tmp_path / "export")
+        de.keras.models.save_model(model, tmp_path / "export", input_signature=[IDS_SPEC])
         return rows_of(model.variable)
 
     (model := regression()).fit(batches(), **FIT)
     assert_same(joined(ranks(2).run(work)), rows_of(table(model)), atol=1e-6)
-    served = tf.saved_model.load(tmp_path / "export").serve(IDS[0])
-    np.testing.assert_allclose(served, model(IDS[0]), atol=1e-6)
+    exported = tf.saved_model.load(tmp_path / "export")
+    np.testing.assert_allclose(exported.serve(IDS[0]), model(IDS[0]), atol=1e-6)
 
 
 def test_a_variable_that_its_model_does_not_hold_is_refused():

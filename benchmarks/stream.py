@@ -4,7 +4,6 @@ import json
 import statistics
 import sys
 
-import numpy as np
 import tensorflow as tf
 
 from benchmarks import measure, models, workloads
@@ -27,9 +26,8 @@ def main(options: str) -> None:
         memory.append(measure.memory())
         rows.append(int(model.get_layer("table").params.size()))
     # A part's first step makes its iterator, and the very first ones trace the graph.
-    steps = [epoch[3:] for epoch in times.epochs]
-    step_ms = [statistics.mean(some) for some in steps]
-    measure.report(memory=memory, rows=rows, step_ms=step_ms, slowest_ms=np.max(steps))
+    step_ms = [statistics.mean(epoch[3:]) for epoch in times.epochs]
+    measure.report(memory=memory, rows=rows, step_ms=step_ms)
 
 
 if __name__ == "__main__":

@@ -19,16 +19,23 @@ def bounded(run: Runner) -> None:
     runs = {name: [] for name in TABLES}
     for name in [*TABLES] * run.options.rounds:
         runs[name].append(run("stream", json.dumps(TABLES[name])))
-    # From the third part on, every budget is full.
-    ms = {name: np.median([np.mean(r["step_ms"][2:]) for r in some]) for name, some in runs.items()}
+
+    def step_ms(name: str, parts: slice) -> float:
+        return np.median([np.mean(r["step_ms"][parts]) for r in runs[name]])
+
+    # From the third part on, every budget is full. Until then, an unbounded table grows as it does
+    # in the step benchmark's first epoch; later it finds most keys in place.
+    ms = {name: step_ms(name, slice(2, None)) for name in runs}
+    growing = step_ms("unbounded", slice(2))
     table(
-        "table | rows | MB after 15M ids | 50M | 100M | step, ms | / unbounded | slowest step, ms",
+        "table | rows | MB after 15M ids | 50M | 100M | step, ms | "
+        f"/ growing ({growing:.1f} ms) | / unbounded",
         (
             [
                 *(name, f"{some[0]['rows'][-1]:,}"),
                 *(f"{some[0]['memory'][part] / MB:,.0f}" for part in (2, 9, 19)),
-                *(f"{ms[name]:.1f}", f"{ms[name] / ms['unbounded']:.2f}"),
-                f"{np.median([r['slowest_ms'] for r in some]):.0f}",
+                f"{ms[name]:.1f}",
+                *(f"{ms[name] / other:.2f}" for other in (growing, ms["unbounded"])),
             ]
             for name, some in runs.items()
         ),

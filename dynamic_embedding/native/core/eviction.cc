@@ -1,5 +1,8 @@
 // Who leaves a store. The choice depends only on the rows' usage and keys, never on their numbers
 // or on what is queued, so a resumed run evicts what an unbroken one would.
+#include <array>
+
+#include "cpu.h"
 #include "store.h"
 
 namespace de {
@@ -10,22 +13,29 @@ size_t Store::EndStep(const std::vector<Row>& rows, size_t first_new, uint64_t f
     if (rows[i] != kNoRow) journal_.Change(rows[i]);
   }
   if (!has_usage()) return 0;
-  for (Row row : rows) {
-    if (row == kNoRow) continue;
-    *usage_[row] = Usage::Of(row >= first_new ? first_count : usage(row).count() + 1, now);
-  }
   // This step's rows are spared, so they join the queue by count only afterwards. The horizon of
   // the queue by age is kept below them.
   const bool by_count = retention_.order == Retention::Order::kLeastFrequent;
   if (by_age_.queue.horizon() > now) by_age_.queue.Reset();
-  std::vector<std::pair<Usage, Key>> used;
-  for (size_t i = 0; by_count && i < rows.size(); ++i) {
-    if (rows[i] != kNoRow) used.emplace_back(usage(rows[i]), key(rows[i]));
-  }
+  std::vector<std::pair<Usage, Key>> used(by_count * rows.size());
+  workers.ForRows(rows.size(), 1, [&](size_t start, size_t count) {
+    for (size_t i = start; i < start + count; ++i) {
+      if (const Row ahead = rows[std::min(i + kLookahead, rows.size() - 1)]; ahead != kNoRow) {
+        __builtin_prefetch(usage_[ahead]);
+        if (by_count) __builtin_prefetch(keys_[ahead]);
+      }
+      const Row row = rows[i];
+      if (row == kNoRow) continue;
+      *usage_[row] = Usage::Of(row >= first_new ? first_count : usage(row).count() + 1, now);
+      if (by_count) used[i] = {usage(row), key(row)};
+    }
+  });
   const size_t before = size_;
   Expire(now, workers);
   EvictTo(retention_.max_rows, now, workers);
-  for (const auto& [usage, key] : used) Enqueue(usage, key);
+  for (size_t i = 0; i < used.size(); ++i) {
+    if (rows[i] != kNoRow) Enqueue(used[i].first, used[i].second);
+  }
   Shrink(size_ + 2 * rows.size());
   return before - size_;
 }
@@ -60,8 +70,15 @@ void Store::Refill(Ranking& ranking, size_t wanted, uint64_t least_horizon, uint
   if (&ranking == &by_age_) horizon = std::min(horizon, spared_step);
   ranking.queue.Reset(horizon = std::max(horizon, least_horizon));
   try {
-    for (size_t row = 0; row < size_; ++row) {
-      if (standing(row) < horizon) ranking.queue.Add(standing(row), key(row));
+    // Which rows are low is unpredictable, so they are first listed without a branch.
+    std::array<Row, 1024> low;
+    for (size_t start = 0; start < size_; start += low.size()) {
+      size_t count = 0;
+      for (size_t row = start; row < std::min(start + low.size(), size_); ++row) {
+        low[count] = row;
+        count += standing(row) < horizon;
+      }
+      for (size_t i = 0; i < count; ++i) ranking.queue.Add(standing(low[i]), key(low[i]));
     }
   } catch (const std::bad_alloc&) {
     ranking.queue.Reset();
@@ -94,6 +111,8 @@ void Store::Evict(const Ranking& ranking, EvictionQueue::Batch batch, const Work
   const std::vector<Row> rows = Find(batch.keys, workers);
   size_t count = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
+    const Row ahead = rows[std::min(i + kLookahead, rows.size() - 1)];
+    if (ahead != kNoRow) __builtin_prefetch(usage_[ahead]);
     batch.keys[count] = batch.keys[i];
     count += rows[i] != kNoRow && (usage(rows[i]).bits & ranking.mask) == batch.standing;
   }

@@ -85,7 +85,7 @@ def restore(library: str, rows: int, folder: Path) -> None:
     if size_of(model) != rows:
         sys.exit(f"{library} restored {size_of(model):,} of {rows:,} rows.")
     kept = measure.memory() - before
-    measure.report(seconds=seconds, extra=peak - kept, bytes_per_row=kept / rows)
+    measure.report(seconds=seconds, extra=max(peak - kept, 0), bytes_per_row=kept / rows)
 
 
 def export(library: str, rows: int, folder: Path) -> None:

@@ -37,7 +37,7 @@ def save_model(
 ) -> None:
     """Writes a SavedModel that plain TensorFlow can serve. Every rank calls it.
 
-    Rank 0 needs memory for twice the weights of the whole tables. An export that is already there
+    Rank 0 needs memory for three times the whole tables' weights. An export that is already there
     stays whole until the new one replaces it.
 
     Args:

@@ -60,7 +60,8 @@ def _problem(finding: str, remedy: str) -> bool:
 
 def _run_two_ranks(controller: str) -> str:
     horovodrun = shutil.which("horovodrun", path=sysconfig.get_path("scripts")) or "horovodrun"
-    command = [horovodrun, controller, "-np", "2", sys.executable, "-m", __name__]
+    # Without -P, the ranks would import from the working folder, which may be an unbuilt clone.
+    command = [horovodrun, controller, "-np", "2", sys.executable, "-P", "-m", __name__]
     try:
         process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

@@ -7,8 +7,10 @@ from dynamic_embedding import cli, install_horovod
 from tests.support.ranks import run
 
 
-def test_doctor_reports_a_working_installation():
-    code, output = run([Path(sys.executable).with_name("dynamic-embedding"), "doctor"])
+def test_doctor_reports_a_working_installation_also_from_an_unbuilt_clone(tmp_path):
+    (tmp_path / "dynamic_embedding").mkdir()
+    (tmp_path / "dynamic_embedding/__init__.py").write_text("raise ImportError")
+    code, output = run([Path(sys.executable).with_name("dynamic-embedding"), "doctor"], tmp_path)
     assert code == 0, output
     for finding in ("TensorFlow 2.", "CPU path: ", "built with Gloo", "2 ranks: right"):
         assert finding in output

@@ -78,15 +78,11 @@ class Curve(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.spent += self._meters()
-        errors = self.model.predict_on_batch(ids_of(self.held_out)) - self.held_out.rating
+        errors = self.model.predict_on_batch(movielens.ids_of(self.held_out)) - self.held_out.rating
         names = ("seconds", "link_bytes", "collectives", "bytes")
         point = {"steps": EVERY * (epoch + 1), "rmse": float(np.sqrt(np.mean(errors**2)))}
         self.points.append(point | dict(zip(names, self.spent.tolist(), strict=True)))
         self.model.stop_training = point["rmse"] <= self.goal
-
-
-def ids_of(ratings: Any) -> dict[str, np.ndarray]:
-    return {"user": ratings.user.to_numpy(), "movie": ratings.movie.to_numpy()}
 
 
 def main() -> None:
@@ -103,9 +99,11 @@ def main() -> None:
         callbacks.append(de.keras.callbacks.GroupSync(strategy))
     train, held_out = movielens.split(movielens.load(None), options.validate)
     mine = train.iloc[de.rank() :: de.size()]
-    data = tf.data.Dataset.from_tensor_slices((ids_of(mine), mine.rating.to_numpy(np.float32)))
+    data = tf.data.Dataset.from_tensor_slices(
+        (movielens.ids_of(mine), mine.rating.to_numpy(np.float32))
+    )
     data = data.shuffle(len(mine), seed=1).repeat().batch(BATCH // de.size())
-    (model := Factorization(float(train.rating.mean())))(ids_of(mine[:1]))
+    (model := Factorization(float(train.rating.mean())))(movielens.ids_of(mine[:1]))
     model.compile(de.DynamicEmbeddingOptimizer(keras.optimizers.Adam(0.005)), "mse")
     callbacks.append(curve := Curve(held_out, options.goal))
     epochs = {"epochs": options.steps // EVERY, "steps_per_epoch": EVERY}

@@ -46,7 +46,7 @@ def history(links: Sequence[Link], table: manifest.Table) -> list[tuple[str, man
 def baseline(tables: Iterable[Variable]) -> str | None:
     """The id of the checkpoint from which all these tables count their changes."""
     baselines = {table.storage.status().baseline for table in tables}
-    return f"{only % 2**64:016x}" if len(baselines) == 1 and (only := baselines.pop()) else None
+    return manifest.to_hex(only) if len(baselines) == 1 and (only := baselines.pop()) else None
 
 
 def held(tables: Collection[Variable]) -> str | None:
@@ -57,7 +57,7 @@ def held(tables: Collection[Variable]) -> str | None:
 
 def mark(table: Variable, save_id: str, version: int) -> None:
     """Records that `table` equalled a checkpoint, unless it has been written since `version`."""
-    table.storage.mark(int.from_bytes(bytes.fromhex(save_id), "big", signed=True), version)
+    table.storage.mark(manifest.to_int64(save_id), version)
 
 
 def find_parent(path: str, save_id: str, layouts: list[Any], max_deltas: int) -> str | None:

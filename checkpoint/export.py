@@ -19,6 +19,7 @@ from dynamic_embedding.checkpoint.state import State, require_eager
 from dynamic_embedding.errors import CheckpointError
 from dynamic_embedding.native import OP_PREFIX
 from dynamic_embedding.storage import WEIGHTS
+from dynamic_embedding.sync.replica import any_unsynced
 from dynamic_embedding.table import Variable
 
 PURPOSE = "export the model"
@@ -61,7 +62,7 @@ def save_model(
     root, functions = endpoints.build(model, signatures, input_signature)
     state.require_aligned(group, PURPOSE)
     replica = state.replica()
-    if replica and job.groups() > 1 and any(roll_call.gather(group, PURPOSE, replica.steps)):
+    if replica and job.groups() > 1 and any_unsynced(replica, PURPOSE):
         warnings.warn(
             f"The groups are between two rounds, so {path} lacks the latest steps of all but the "
             "first.",

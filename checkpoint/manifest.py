@@ -171,6 +171,15 @@ def data_folder(save_id: str) -> str:
     return f"data-{save_id}"
 
 
+def to_hex(number: int) -> str:
+    """Returns the 64 bits of a signed or unsigned number as a `Hex`."""
+    return f"{number % 2**64:016x}"
+
+
+def to_int64(digits: str) -> int:
+    return int.from_bytes(bytes.fromhex(digits), "big", signed=True)
+
+
 def hash_range(rank: int, ranks: int) -> tuple[int, int]:
     """Returns the first and the last hash of the keys that `rank` owns."""
     return -(-(rank << 64) // ranks), -(-((rank + 1) << 64) // ranks) - 1

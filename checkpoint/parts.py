@@ -21,13 +21,13 @@ def describe(table: Variable, with_state: bool) -> manifest.Table:
     storage, status = table.storage, table.storage.status()
     widths = storage.columns() if with_state else {WEIGHTS: table.dim}
     first, last = manifest.hash_range(table.group.rank, table.group.size)
-    part = Part(0, f"{first:016x}", f"{last:016x}", {})
+    part = Part(0, manifest.to_hex(first), manifest.to_hex(last), {})
     return manifest.Table(
         name=table.name,
         group=job.group_number(),
         key_dtype="string" if table.key_dtype == "string" else "int64",
         dim=table.dim,
-        seed=f"{storage.initial.seed % 2**64:016x}",
+        seed=manifest.to_hex(storage.initial.seed),
         step=status.step,
         size=status.rows,
         columns=[USAGE_COLUMN if name == USAGE else Column(name, w) for name, w in widths.items()],

@@ -23,6 +23,7 @@ from dynamic_embedding.checkpoint.progress import rows_bar
 from dynamic_embedding.checkpoint.state import State, require_eager, sync_variables
 from dynamic_embedding.errors import CheckpointError
 from dynamic_embedding.job import Group
+from dynamic_embedding.sync.replica import any_unsynced
 from dynamic_embedding.table import Variable
 
 PURPOSE = "save a checkpoint"
@@ -103,7 +104,7 @@ class _Save:
         if self.replica is not None:
             self.tables += self.replica.side_tables()
             self.lists.append(sync_variables(self.replica))
-        self.unsynced = replica is not None and any(roll_call.gather(group, PURPOSE, replica.steps))
+        self.unsynced = replica is not None and any_unsynced(replica, PURPOSE)
         # Without the groups' state, a save is of the first group's weights alone.
         self.local_places = [
             replicas.differing(group, item.variables) if replica is self.replica else []

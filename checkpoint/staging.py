@@ -25,8 +25,7 @@ class Staged:
     ) -> None:
         self.table, self._history, self._continues = table, history, continues
         newest = history[-1][1]
-        seed = int.from_bytes(bytes.fromhex(newest.seed), "big", signed=True)
-        self._storage = table.storage.blank(seed, newest.step)
+        self._storage = table.storage.blank(manifest.to_int64(newest.seed), newest.step)
         self._removed = {counters: [np.empty(0, np.int64)] for counters in (False, True)}
 
     def rows_to_read(self) -> int:

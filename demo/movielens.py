@@ -62,6 +62,10 @@ def split(ratings: pd.DataFrame, validate: bool) -> tuple[pd.DataFrame, pd.DataF
     return ratings[fold != 0], ratings[fold == 0]
 
 
+def ids_of(ratings: pd.DataFrame) -> dict[str, np.ndarray]:
+    return {"user": ratings.user.to_numpy(), "movie": ratings.movie.to_numpy()}
+
+
 def _column(name: str) -> str:
     plain = re.sub("[^a-z]", "", name.lower())
     return COLUMNS.get(plain, plain)

@@ -55,17 +55,13 @@ def serve(ids: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: each.checkpoint.model.predict_on_batch(ids) for name, each in _server.items()}
 
 
-def ids_of(ratings: pd.DataFrame) -> dict[str, np.ndarray]:
-    return {"user": ratings.user.to_numpy(), "movie": ratings.movie.to_numpy()}
-
-
 def pieces(ratings: pd.DataFrame, size: int) -> list[pd.DataFrame]:
     return [ratings[start : start + size] for start in range(0, len(ratings), size)]
 
 
 def learn(model: keras.Model, ratings: pd.DataFrame) -> None:
     for batch in pieces(ratings, BATCH):
-        model.train_on_batch(ids_of(batch), batch.rating.to_numpy(np.float32))
+        model.train_on_batch(movielens.ids_of(batch), batch.rating.to_numpy(np.float32))
 
 
 def plot(squared_errors: pd.DataFrame, path: Path) -> None:
@@ -102,7 +98,7 @@ def main() -> None:
     with ProcessPoolExecutor(1, fresh, start_server, (options, mean, folder)) as server:
         for window in tqdm(pieces(stream, options.window), unit="delta"):
             answers.append(
-                pd.DataFrame(server.submit(serve, ids_of(window)).result(), window.index)
+                pd.DataFrame(server.submit(serve, movielens.ids_of(window)).result(), window.index)
             )
             learn(model, window)
             manager.save(delta=True)

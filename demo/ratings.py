@@ -33,7 +33,7 @@ class Factorization(keras.Model):
 
 def this_ranks_rows(ratings: pd.DataFrame) -> tf.data.Dataset:
     mine = ratings.iloc[de.rank() :: de.size()]
-    ids = {"user": mine.user.to_numpy(), "movie": mine.movie.to_numpy()}
+    ids = movielens.ids_of(mine)
     return tf.data.Dataset.from_tensor_slices((ids, mine.rating.to_numpy(np.float32)))
 
 

@@ -9,7 +9,7 @@ from dynamic_embedding import job, replicas, roll_call
 from dynamic_embedding.optimizer import DynamicEmbeddingOptimizer
 from dynamic_embedding.shadow import dense, tables_of
 from dynamic_embedding.sync import rounds
-from dynamic_embedding.sync.replica import Replica, uninstall
+from dynamic_embedding.sync.replica import Replica, any_unsynced, uninstall
 from dynamic_embedding.sync.strategies import Strategy
 
 _PURPOSE = "start syncing their groups"
@@ -41,7 +41,7 @@ class GroupSync(keras.callbacks.Callback):
         optimizer = model.optimizer
         optimizer.build(model.trainable_variables)
         replica = optimizer.replica
-        settled = not any(roll_call.gather(world, _PURPOSE, replica and replica.steps))
+        settled = not any_unsynced(replica, _PURPOSE)
         if replica is not None and not replica.fits(model, kind):
             before = f"{replica.kind.__name__} on these trainable weights"
             if not settled:

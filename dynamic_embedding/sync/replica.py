@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dynamic_embedding import replicas
+from dynamic_embedding import job, replicas, roll_call
 from dynamic_embedding.config import TableConfig
 from dynamic_embedding.gradients import RowGradients
 from dynamic_embedding.optimizer import NEEDS_SYNC, DynamicEmbeddingOptimizer
@@ -133,6 +133,11 @@ class Replica:
             for slot in (ANCHOR, *self.kind.sums):
                 # Unlike `clear`, this lets the next checkpoint be a delta.
                 slots[slot].remove(slots[slot].export()[0])
+
+
+def any_unsynced(replica: Replica | None, purpose: str) -> bool:
+    """Whether any group has taken steps since the last round. All ranks call it together."""
+    return any(roll_call.gather(job.world(), purpose, replica and replica.steps))
 
 
 def uninstall(optimizer: DynamicEmbeddingOptimizer) -> None:

@@ -81,8 +81,16 @@ class HvdAllToAllEmbedding(_Adapter, core.HvdAllToAllEmbedding):
         self._adapt(core.HvdAllToAllEmbedding.__init__, embedding_size, positional, options)
 
 
+class _Pooling(Embedding):
+    """An `Embedding` whose output has the shape that its `compute_output_shape` gives."""
+
+    def compute_output_spec(self, ids: Any, training: bool | None = None) -> keras.KerasTensor:
+        dtype = super().compute_output_spec(ids).dtype
+        return keras.KerasTensor(self.compute_output_shape(ids.shape), dtype)
+
+
 @_register
-class SquashedEmbedding(Embedding):
+class SquashedEmbedding(_Pooling):
     """An `Embedding` that pools ids `[batch, ...]` to `[batch, dim]`, and `[n]` to `[dim]`."""
 
     _combiners = ("sum", "mean", "min", "max", "prod", "std", "variance", "logsumexp")
@@ -96,16 +104,12 @@ class SquashedEmbedding(Embedding):
         axes = [0] if rows.shape.rank == 2 else list(range(1, rows.shape.rank - 1))
         return getattr(tf.math, f"reduce_{self.combiner}")(rows, axes) if axes else rows
 
-    def compute_output_spec(self, ids: Any, training: bool | None = None) -> keras.KerasTensor:
-        dtype = super().compute_output_spec(ids).dtype
-        return keras.KerasTensor(self.compute_output_shape(ids.shape), dtype)
-
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (*input_shape[: len(input_shape) > 1], self.params.dim)
 
 
 @_register
-class FieldWiseEmbedding(Embedding):
+class FieldWiseEmbedding(_Pooling):
     """An `Embedding` that pools ids `[batch, n]` by field, to `[batch, nslots, dim]`.
 
     Args:
@@ -145,10 +149,6 @@ class FieldWiseEmbedding(Embedding):
         rows = super().call(bags.values, training)
         pooled = lookups.pool(self.name, rows, bags, None, self.combiner.replace("_", ""))
         return tf.ensure_shape(pooled, self.compute_output_shape(ids.shape))
-
-    def compute_output_spec(self, ids: Any, training: bool | None = None) -> keras.KerasTensor:
-        dtype = super().compute_output_spec(ids).dtype
-        return keras.KerasTensor(self.compute_output_shape(ids.shape), dtype)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (input_shape[0], self.nslots, self.params.dim)

@@ -84,16 +84,14 @@ def save_model(
         _put_in_place(scratch, target)
 
     try:
-        reports = roll_call.on_every_rank(
-            group, PURPOSE, lambda: _hand_over(group, tables, scratch)
-        )
-        roll_call.on_first_rank(group, PURPOSE, finish)
+        with roll_call.tidying(group, PURPOSE, lambda: _tidy(target)):
+            reports = roll_call.on_every_rank(
+                group, PURPOSE, lambda: _hand_over(group, tables, scratch)
+            )
+            roll_call.on_first_rank(group, PURPOSE, finish)
     finally:
         for table in tables:
             table.frozen.release()
-        if group.rank == 0:
-            with contextlib.suppress(OSError):
-                _tidy(target)
 
 
 def _begin(path: str, overwrite: bool) -> str:

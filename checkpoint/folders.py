@@ -51,6 +51,7 @@ def require_shared(folder: str) -> None:
 
 
 def commit(path: str, contents: manifest.Manifest) -> None:
+    """Makes `contents` the checkpoint at `path`. The data that it replaces is left for `tidy`."""
     for folder in (files.join(path, contents.data_folder), path, files.parent(path)):
         files.sync(folder)
     manifest.write(path, contents)
@@ -58,7 +59,6 @@ def commit(path: str, contents: manifest.Manifest) -> None:
     files.write(
         f"{path}.index", b"Restore this checkpoint with dynamic_embedding.train.Checkpoint.\n"
     )
-    tidy(path)
 
 
 def record_latest(paths: list[str]) -> None:

@@ -1,7 +1,6 @@
 """A save, as its steps: agree, make a folder, write on every rank, commit on one."""
 
 import collections
-import contextlib
 import dataclasses
 import time
 import warnings
@@ -60,17 +59,12 @@ def save(group: Group, path: str, state: State, details: Details) -> manifest.Ma
         state.build_optimizers()
     state.require_aligned(group, PURPOSE)
     work = _Save(group, path, state, details)
-    try:
+    with roll_call.tidying(group, PURPOSE, lambda: folders.tidy(path)):
         save_id = roll_call.on_first_rank(group, PURPOSE, work.begin)
         reports = roll_call.on_every_rank(group, PURPOSE, lambda: work.write(save_id))
         written = msgspec.convert(reports, list[_Written], str_keys=True)
         contents = work.describe(save_id, written)
         roll_call.on_first_rank(group, PURPOSE, lambda: _commit(path, contents))
-    except Exception:
-        if group.rank == 0:
-            with contextlib.suppress(OSError):
-                folders.tidy(path)
-        raise
     if details.writer == "manager":
         for table, version in zip(work.tables, work.versions, strict=True):
             chains.mark(table, save_id, version)

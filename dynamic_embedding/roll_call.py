@@ -16,7 +16,7 @@ import json
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -72,7 +72,8 @@ def channel(group: Group, name: str) -> Channel:
 
 @functools.cache
 def _turn() -> tf.Variable:
-    with tf.init_scope():
+    # An op must run where its resources are, and the table's ops run only on the CPU.
+    with tf.init_scope(), tf.device("CPU:0"):
         return tf.Variable(0.0, trainable=False, name="turn")
 
 
@@ -155,6 +156,30 @@ def on_first_rank(group: Group, purpose: str, work: Callable[[], T]) -> T:
     """Runs `work` on rank 0, and gives all ranks its result or its error."""
     results: list[Any] = on_every_rank(group, purpose, lambda: None if group.rank else work())
     return results[0]
+
+
+@contextlib.contextmanager
+def tidying(group: Group, purpose: str, tidy: Callable[[], object]) -> Iterator[None]:
+    """Has rank 0 `tidy` its files after a block that succeeds or fails on all ranks together.
+
+    The others wait for it. Otherwise they would see the files vanish after the call, or end the
+    job while rank 0 is at work.
+    """
+    in_step = True
+    try:
+        yield
+    except BaseException as error:
+        in_step = isinstance(error, Exception) and not isinstance(error, errors.JobError)
+        raise
+    finally:
+        # Neither changes the block's outcome: the next save removes what is left, and the next
+        # collective notices a lost rank.
+        with contextlib.suppress(OSError):
+            if group.rank == 0:
+                tidy()
+        with contextlib.suppress(errors.JobError):
+            if in_step:
+                gather(group, purpose, None)
 
 
 def _portable_type(error: Exception) -> str:

@@ -4,15 +4,18 @@ import os
 import re
 import resource
 import sys
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import dynamic_embedding as de
+from dynamic_embedding.checkpoint import files
 from tests.checkpoint.crash_driver import KEYS, saver
 from tests.support.models import Layer
-from tests.support.ranks import run, run_script
+from tests.support.ranks import caught, run, run_script
 
 
 def version_in(kind, folder):
@@ -99,3 +102,23 @@ def test_a_rank_that_runs_out_of_room_fails_the_save_on_all(ranks, tmp_path, kin
     first, second = ranks(2).errors(work)
     assert first == second and "File too large" in first and str(tmp_path) in first
     assert (version_in(kind, tmp_path), listing(tmp_path)) == (1, before)
+
+
+@pytest.mark.parametrize("kind", ["overwrite", "manager", "stock", "export"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_rank_leaves_a_save_before_its_leftovers_are_gone(ranks, tmp_path, kind, fails):
+    saver(kind, str(tmp_path))(1)
+
+    def work():
+        save, remove = saver(kind, str(tmp_path)), files.remove
+        writing = mock.Mock(side_effect=OSError("No room")) if fails else files.writing
+        with (
+            mock.patch.object(files, "remove", lambda path: (time.sleep(0.1), remove(path))),
+            mock.patch.object(files, "writing", writing if de.rank() else files.writing),
+        ):
+            return caught(save, 2), listing(tmp_path)
+
+    (outcome, first), (_, second) = ranks(2).run(work)
+    assert ("No room" in outcome) == fails and version_in(kind, tmp_path) == (1 if fails else 2)
+    assert first == second == listing(tmp_path)
+    assert [name for name in second if "unfinished" in name] == []

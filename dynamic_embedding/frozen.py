@@ -36,7 +36,8 @@ class FrozenRows:
 
     @functools.cached_property
     def variables(self) -> tuple[tf.Variable, tf.Variable]:
-        with tf.init_scope():
+        # Tables may be larger than a GPU's memory.
+        with tf.init_scope(), tf.device("CPU:0"):
             rows = tf.zeros([0, len(self._default_row)])
             return (
                 tf.Variable(tf.zeros([0], tf.int64), False, name="keys", shape=[None]),

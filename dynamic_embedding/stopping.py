@@ -13,7 +13,7 @@ from dynamic_embedding.job import Group
 
 @functools.cache
 def _flags() -> tuple[tf.Variable, tf.Variable]:
-    with tf.init_scope():
+    with tf.init_scope(), tf.device("CPU:0"):
         return tf.Variable(False, trainable=False), tf.Variable(False, trainable=False)
 
 

@@ -11,6 +11,14 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Sends the tests that use pools to one worker, so that each pool starts only once."""
+    for item in items:
+        if "ranks" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("pools"))
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(n)` is a pool of n real ranks, kept for the whole run. One rank is this process."""

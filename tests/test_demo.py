@@ -22,7 +22,7 @@ def ratings(tmp_path):
 
 def test_ratings_demo_learns_on_two_ranks_and_serves_in_a_fresh_process(ratings, tmp_path):
     options = ["--ratings", ratings, "--output", tmp_path, "--learning-rate", 0.05, "--epochs", 8]
-    code, output = run([*launcher(2), ROOT / "demo/ratings.py", *options])
+    code, output = run([*launcher(2, as_installed=True), ROOT / "demo/ratings.py", *options])
     assert code == 0, output
     code, output = run([sys.executable, ROOT / "demo/serve_ratings.py", *options, "--user", 7])
     assert code == 0, output

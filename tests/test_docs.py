@@ -24,7 +24,7 @@ def run_examples(folder):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(ranks, page, count, tmp_path):
     (tmp_path / "examples.py").write_text(examples(page))
     # What the migration page takes a user of TFRA to have.

@@ -17,12 +17,19 @@ import cloudpickle
 import psutil
 
 ROOT = Path(__file__).parents[2]
-DEADLINE = 180
+DEADLINE = 300
+# The command imports TensorFlow only to ask whether Horovod has Gloo, which takes seconds.
+QUICK_HOROVODRUN = """
+from horovod.runner import launch
+launch.gloo_built = lambda verbose: True
+launch.run_commandline()
+"""
 
 
-def launcher(count):
-    horovodrun = [str(Path(sys.executable).with_name("horovodrun")), "--gloo", "-np", str(count)]
-    return [*(horovodrun if count > 1 else []), sys.executable]
+def launcher(count, as_installed=False):
+    installed = Path(sys.executable).with_name("horovodrun")
+    horovodrun = [str(installed)] if as_installed else [sys.executable, "-c", QUICK_HOROVODRUN]
+    return [*([*horovodrun, "--gloo", "-np", str(count)] if count > 1 else []), sys.executable]
 
 
 def environment(**extra):

@@ -1,6 +1,5 @@
 """Lets ranks with different numbers of batches finish together."""
 
-import collections
 import functools
 import itertools
 import warnings
@@ -10,10 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from dynamic_embedding import job, optimizer, roll_call
+from dynamic_embedding.tracing import as_written
 
 MODES = ("shortest", "pad")
-# Batches read ahead, so that the ranks need to confer only once in so many steps.
-_LOOKAHEAD = 32
+# The ranks confer, and Python runs, only once in so many batches.
+_WINDOW = 16
 _MOST_COUNTED = 1000
 _PURPOSE = "align their datasets"
 _datasets = itertools.count()
@@ -40,51 +40,73 @@ def align(dataset: tf.data.Dataset, mode: str = "shortest") -> tf.data.Dataset:
     if group.size == 1 or (tf.data.UNKNOWN_CARDINALITY not in lengths and len(set(lengths)) == 1):
         return dataset
     if mode == "shortest" and min(lengths) >= 0:
-        _report(group, min(lengths), lengths[group.rank] - min(lengths))
+        _report(min(lengths), lengths[group.rank] - min(lengths))
         return dataset.take(min(lengths))
 
     # Horovod cannot name an eager call, and this one may run beside a step's.
     name = f"lengths of dataset {next(_datasets)}"
     confer = tf.function(lambda count: group.concatenate(count, name, _PURPOSE), autograph=False)
-    spec = dataset.element_spec
-    if mode == "pad":
-        spec = tf.nest.map_structure(_any_batch_size, spec)
-    batches = functools.partial(_batches, dataset, mode, group, confer)
+    flat = dataset.map(_flattened)
+    spec = (
+        flat.element_spec if mode == "shortest" else tuple(map(_any_batch_size, flat.element_spec))
+    )
+    # The prefetch keeps the user's pipeline working during the steps, not in bursts between them.
+    windows = flat.prefetch(_WINDOW).window(_WINDOW).map(lambda *parts: tf.data.Dataset.zip(parts))
+    runs = functools.partial(_runs, windows, mode, confer)
     # Reading ahead in the background would leave a collective pending when a pass is cut short.
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
-    return tf.data.Dataset.from_generator(batches, output_signature=spec).with_options(options)
+    nested = tf.data.Dataset.from_generator(runs, output_signature=tf.data.DatasetSpec(spec))
+    restore = functools.partial(_restored, dataset.element_spec)
+    return nested.flat_map(lambda run: run).map(restore).with_options(options)
 
 
-def _batches(
-    dataset: tf.data.Dataset, mode: str, group: job.Group, confer: Callable
-) -> Iterator[Any]:
-    source = iter(dataset)
-    ahead = collections.deque(itertools.islice(source, _LOOKAHEAD))
-    done, last, steps_before = 0, None, optimizer.steps_taken()
+@as_written
+def _flattened(*batch: Any) -> tuple[Any, ...]:
+    """A batch's tensors. A window cannot hold None, which Keras takes for absent weights."""
+    return tuple(part for part in tf.nest.flatten(batch) if part is not None)
+
+
+@as_written
+def _restored(spec: Any, *parts: Any) -> Any:
+    given, absent = iter(parts), tf.type_spec_from_value(None)
+    flat = [None if leaf == absent else next(given) for leaf in tf.nest.flatten(spec)]
+    return tf.nest.pack_sequence_as(spec, flat)
+
+
+def _runs(windows: tf.data.Dataset, mode: str, confer: Callable) -> Iterator[tf.data.Dataset]:
+    """Yields one pass, as datasets of a few batches each. A window knows its length."""
+    source, steps_before = iter(windows), optimizer.steps_taken()
+    done, last = 0, None
     while True:
-        counts = confer(tf.constant([len(ahead)])).numpy()
-        agreed = counts.min() if mode == "shortest" else counts.max()
-        for place in range(agreed):
-            if place >= counts.min() and optimizer.steps_taken().items() - steps_before.items():
-                raise ValueError(
-                    "de.data.align(mode='pad') is for evaluate and predict. In training, its empty "
-                    "batches would dilute gradients and turn batch statistics into NaN."
-                )
-            if ahead:
-                last = ahead.popleft()
-                ahead.extend(itertools.islice(source, 1))
-                yield last
-            else:
-                yield tf.nest.map_structure(_empty, _spec_of(last, dataset.element_spec))
+        window: Any = next(source, None)
+        mine = 0 if window is None else int(window.cardinality())
+        counts = confer(tf.constant([mine])).numpy()
+        shared, last = int(counts.min()), last if window is None else window
+        if shared:
+            yield window if shared == mine else window.take(shared)
+        agreed = shared if mode == "shortest" else int(counts.max())
+        for place in range(shared, agreed):
+            _refuse_training(steps_before)
+            yield window.skip(place).take(1) if place < mine else _padding(last, windows)
         done += agreed
-        if agreed < _LOOKAHEAD:
+        if agreed < _WINDOW:
             break
-    _report(group, done, len(ahead) + sum(1 for _ in itertools.islice(source, _MOST_COUNTED)))
+    if mode == "shortest":
+        rest = itertools.islice(source, _MOST_COUNTED // _WINDOW + 1)
+        _report(done, mine - agreed + sum(int(window.cardinality()) for window in rest))
 
 
-def _report(group: job.Group, kept: int, left: int) -> None:
+def _refuse_training(steps_before: dict[int, int]) -> None:
+    if optimizer.steps_taken().items() - steps_before.items():
+        raise ValueError(
+            "de.data.align(mode='pad') is for evaluate and predict. In training, its empty "
+            "batches would dilute gradients and turn batch statistics into NaN."
+        )
+
+
+def _report(kept: int, left: int) -> None:
     if left:
         warnings.warn(
             f"de.data.align ends each pass after {kept:,} batches, with the shortest rank. That "
@@ -93,8 +115,12 @@ def _report(group: job.Group, kept: int, left: int) -> None:
         )
 
 
-def _spec_of(batch: Any, declared: Any) -> Any:
-    return declared if batch is None else tf.nest.map_structure(tf.type_spec_from_value, batch)
+def _padding(last: tf.data.Dataset | None, windows: tf.data.Dataset) -> tf.data.Dataset:
+    """One empty batch, otherwise shaped like a real one if this rank has had any."""
+    spec = windows.element_spec.element_spec
+    if last is not None:
+        spec = tf.nest.map_structure(tf.type_spec_from_value, next(iter(last)))
+    return tf.data.Dataset.from_tensors(tf.nest.map_structure(_empty, spec))
 
 
 def _any_batch_size(spec: tf.TypeSpec) -> tf.TypeSpec:

@@ -1,3 +1,4 @@
+import collections
 import warnings
 
 import keras
@@ -53,6 +54,43 @@ def test_every_pass_has_the_same_length_on_all_ranks(ranks, lengths, mode):
     steps = min(lengths) if mode == "shortest" else max(lengths)
     expected = [[[i] * (i < length) for i in range(steps)] for length in lengths]
     assert ranks(3).run(work) == expected
+
+
+Pair = collections.namedtuple("Pair", "ids labels")
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda x: (x,),
+        lambda x: Pair(x, {"b": tf.as_string(x), "a": (x, x + 1)}),
+        lambda x: (x, x, None),
+        lambda x: (tf.RaggedTensor.from_row_lengths(x, [1, 1]), tf.sparse.from_dense(x)),
+    ],
+)
+def test_batches_pass_through_unchanged(ranks, shape):
+    def work():
+        data = hide_length(tf.data.Dataset.range(40 + 2 * de.rank()).batch(2).map(shape))
+        aligned = de.data.align(data)
+        return [(repr(d.element_spec), repr(list(d.take(20)))) for d in (data, aligned)]
+
+    for plain, aligned in ranks(2).run(work):
+        assert aligned == plain
+
+
+@pytest.mark.parametrize(
+    ("lengths", "left"), [((20, 75), "55"), ((16, 48), "32"), ((3, -1), "at least 1,0")]
+)
+def test_the_warning_counts_what_is_left_out(ranks, lengths, left):
+    def work():
+        data = tf.data.Dataset.from_tensors([1]).repeat(lengths[de.rank()])
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            return len(list(de.data.align(hide_length(data)))), [str(w.message) for w in said]
+
+    (first, quiet), (second, said) = ranks(2).run(work)
+    assert first == second == lengths[0] and quiet == []
+    assert len(said) == 1 and f"leaves out {left}" in said[0]
 
 
 def with_batch_norm():

@@ -17,7 +17,7 @@ import cloudpickle
 import psutil
 
 ROOT = Path(__file__).parents[2]
-DEADLINE = 300
+DEADLINE = 480  # On a busy machine, ranks have stalled for minutes and then gone on.
 # The command imports TensorFlow only to ask whether Horovod has Gloo, which takes seconds.
 QUICK_HOROVODRUN = """
 from horovod.runner import launch

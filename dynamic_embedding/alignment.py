@@ -78,18 +78,22 @@ def _restored(spec: Any, *parts: Any) -> Any:
 def _runs(windows: tf.data.Dataset, mode: str, confer: Callable) -> Iterator[tf.data.Dataset]:
     """Yields one pass, as datasets of a few batches each. A window knows its length."""
     source, steps_before = iter(windows), optimizer.steps_taken()
-    done, last = 0, None
+    done, last, empty = 0, None, None
     while True:
         window: Any = next(source, None)
-        mine = 0 if window is None else int(window.cardinality())
+        mine = 0
+        if window is not None:
+            mine, last = int(window.cardinality()), window
         counts = confer(tf.constant([mine])).numpy()
-        shared, last = int(counts.min()), last if window is None else window
+        shared = int(counts.min())
         if shared:
             yield window if shared == mine else window.take(shared)
         agreed = shared if mode == "shortest" else int(counts.max())
+        if mine < agreed and empty is None:
+            empty = _padding(last, windows)
         for place in range(shared, agreed):
             _refuse_training(steps_before)
-            yield window.skip(place).take(1) if place < mine else _padding(last, windows)
+            yield window.skip(place).take(1) if place < mine else empty
         done += agreed
         if agreed < _WINDOW:
             break

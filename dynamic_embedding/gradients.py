@@ -27,10 +27,12 @@ def average_rows(
     slices: Sequence[tf.IndexedSlices],
     step: tf.Tensor,
     learning_rates: tf.Tensor,
-) -> RowGradients:
+) -> tuple[RowGradients, list[tf.Tensor]]:
     """Sends all tables' gradients to their owners in one exchange, and sums them by key.
 
     The exchange takes place even with no table, because it also compares the ranks' step and rate.
+    If it is the step's roll call, the list holds what other collectives must wait for, so that
+    their failure cannot hide its explanation.
     """
     channel = roll_call.channel(group, f"row gradients {name}")
     bfloat16 = bool(shadows) and all(shadow.wire_dtype == "bfloat16" for shadow in shadows)
@@ -57,7 +59,7 @@ def average_rows(
         received=received, received_sizes=sizes, **common
     )
     stopping.record(group, any_stop)
-    return RowGradients(keys, values)
+    return RowGradients(keys, values), [any_stop] if channel.turn else []
 
 
 def average_dense(group: Group, name: str, gradients: Sequence[Any]) -> list[Any]:

@@ -187,8 +187,9 @@ class DynamicEmbeddingOptimizer(keras.optimizers.Optimizer):
         group, name, optimizer = job.replica(), f"of optimizer {self._trainer}", self._row_optimizer
         step = tf.cast(optimizer.iterations, tf.int64)
         rates = tf.stack([tf.cast(o.learning_rate, tf.float32) for o in self._optimizers()])
-        rows = gradients.average_rows(group, name, shadows, slices, step, rates)
-        dense = gradients.average_dense(group, name, dense)
+        rows, roll_called = gradients.average_rows(group, name, shadows, slices, step, rates)
+        with tf.control_dependencies(roll_called):
+            dense = gradients.average_dense(group, name, dense)
         if self.replica is not None:
             tables = [shadow.table for shadow in shadows]
             rows, dense = self.replica.before_update(tables, rows, variables, dense)

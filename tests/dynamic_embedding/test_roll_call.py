@@ -5,6 +5,7 @@ import re
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import dynamic_embedding as de
 from tests.support.models import FIT, batches, head, regression, trained
@@ -43,6 +44,24 @@ def test_a_rank_that_stops_early_on_its_own_metrics_is_named(tmp_path):
     code, output = run_script(2, program, tmp_path)
     assert code != 0 and "rank 1 has reached the end of its program" in output, output
     assert "MetricAverage" in output
+
+
+def test_with_no_table_the_dense_average_waits_for_the_roll_call(ranks):
+    def work():
+        model = no_table()
+        model.optimizer.build(weights := model.trainable_weights)
+        step = tf.function(lambda: model.optimizer.apply([2 * w for w in weights], weights))
+        ops = step.get_concrete_function().graph.get_operations()
+        waiting, earlier = [op for op in ops if op.type == "HorovodAllreduce"], set()
+        while waiting:
+            op = waiting.pop()
+            fresh = {*op.control_inputs, *(tensor.op for tensor in op.inputs)} - earlier
+            earlier |= fresh
+            waiting += fresh
+        return {op.type for op in earlier}
+
+    for earlier in ranks(2).run(work):
+        assert {"HorovodAlltoall", "DynamicEmbeddingMergeGradients"} <= earlier
 
 
 @pytest.mark.parametrize("make", [regression, no_table])

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "cpu.h"
 
@@ -35,7 +36,22 @@ void ForBags(const Bags& bags, size_t dim, const Workers& workers,
 // would share the work unevenly.
 constexpr size_t kStripe = 64;
 
-void AddStripes(const Addends& addends, size_t part, size_t parts, size_t dim, float* sums) {
+// `before` may be `sum` itself, which would keep the compiler from vectorising a plain loop.
+inline void SetSum(float* sum, const float* before, const float* addend, float scale, size_t dim) {
+  constexpr size_t kLanes = 8;
+  size_t j = 0;
+  for (; j + kLanes <= dim; j += kLanes) {
+    float __attribute__((vector_size(kLanes * sizeof(float)))) total, more;
+    std::memcpy(&total, before + j, sizeof total);
+    std::memcpy(&more, addend + j, sizeof more);
+    total += scale * more;
+    std::memcpy(sum + j, &total, sizeof total);
+  }
+  for (; j < dim; ++j) sum[j] = before[j] + scale * addend[j];
+}
+
+void AddStripes(const Addends& addends, size_t part, size_t parts, size_t dim, float* sums,
+                const float* zeros, uint8_t* begun) {
   const Positions positions = addends.positions;
   const auto source = [&](size_t i) { return addends.sources.empty() ? i : addends.sources[i]; };
   Vectorized(dim, [&](auto dim) {
@@ -52,7 +68,10 @@ void AddStripes(const Addends& addends, size_t part, size_t parts, size_t dim, f
         PrefetchRow(sums + positions[ahead] * dim, dim);
         PrefetchRow(addends.values + source(ahead) * dim, dim);
         const float scale = addends.scale * (addends.scales.empty() ? 1 : addends.scales[i]);
-        AddRow(sums + positions[i] * dim, addends.values + source(i) * dim, scale, dim);
+        float* const sum = sums + positions[i] * dim;
+        const float* const choices[] = {zeros, sum};  // A branch here would be unpredictable.
+        SetSum(sum, choices[std::exchange(begun[positions[i]], 1)],
+               addends.values + source(i) * dim, scale, dim);
       }
     }
   });
@@ -94,11 +113,18 @@ void SumRows(const std::vector<Addends>& addends, size_t count, size_t dim, floa
   for (const Addends& some : addends) work += some.positions.size * dim;
   // Every part scans all positions, so many parts would cost more than they save.
   while (2 * parts <= std::min<size_t>({workers.threads(), work >> 17, 16})) parts *= 2;
+  // A row's first addend goes onto a row of zeros, which spares a pass that would clear all sums.
+  const std::vector<float> zeros(dim);
   workers.ForEach(parts, [&](size_t part) {
-    for (size_t row = part * kStripe; row < count; row += parts * kStripe) {
-      std::fill_n(sums + row * dim, std::min(kStripe, count - row) * dim, 0.f);
+    std::vector<uint8_t> begun(count);
+    for (const Addends& some : addends) {
+      AddStripes(some, part, parts, dim, sums, zeros.data(), begun.data());
     }
-    for (const Addends& some : addends) AddStripes(some, part, parts, dim, sums);
+    for (size_t first = part * kStripe; first < count; first += parts * kStripe) {
+      for (size_t row = first; row < std::min(first + kStripe, count); ++row) {
+        if (!begun[row]) std::fill_n(sums + row * dim, dim, 0.f);
+      }
+    }
   });
 }
 

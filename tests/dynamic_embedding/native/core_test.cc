@@ -279,8 +279,9 @@ void SumsMatchALoop() {
   for (size_t dim : {1, 16, 19, 32}) {
     const size_t count = 1000;
     std::vector<Position> positions(40000);
-    std::vector<float> values(positions.size() * dim), sums(count * dim), expected(count * dim);
-    for (Position& position : positions) position = random() % (count + 1) - 1;
+    std::vector<float> values(positions.size() * dim), expected(count * dim);
+    std::vector<float> sums(count * dim, 7);  // The last 100 rows get no addend.
+    for (Position& position : positions) position = random() % (count - 99) - 1;
     for (float& value : values) value = random() % 1000 / 7.f;
     for (size_t i = 0; i < values.size(); ++i) {
       if (positions[i / dim] != kNowhere) expected[positions[i / dim] * dim + i % dim] += values[i];

@@ -18,8 +18,8 @@ constexpr size_t kCacheLine = 64, kHugePage = 2 << 20;
 class Pages {
  public:
   Pages() = default;
-  explicit Pages(size_t bytes) {
-    if (kUseHeap || bytes <= kHugePage / 8) {
+  explicit Pages(size_t bytes, size_t most_from_heap = kHugePage / 8) {
+    if (kUseHeap || bytes <= most_from_heap) {
       bytes = (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
       data_ = static_cast<char*>(std::aligned_alloc(kCacheLine, bytes));
       if (!data_) throw std::bad_alloc();
@@ -46,9 +46,11 @@ class Pages {
   char* data() const { return data_; }
 
   // Random reads of a large table spend much of their time on address translation without this.
-  void PreferHugePages() {
+  void PreferHugePages() { PreferHugePages(mapped_); }
+  // For only the first `bytes`, which must be whole pages.
+  void PreferHugePages(size_t bytes) {
 #ifdef MADV_HUGEPAGE
-    if (mapped_) madvise(data_, mapped_, MADV_HUGEPAGE);
+    if (mapped_) madvise(data_, bytes, MADV_HUGEPAGE);
 #endif
   }
 

@@ -72,7 +72,7 @@ struct Combine : CombineOp {
     const std::vector<Feature> features = Features(call);
     std::vector<float*> outputs;
     for (size_t f = 0; f < features.size(); ++f) {
-      outputs.push_back(call.Output<float>("outputs", f, features[f].output_shape));
+      outputs.push_back(call.StepOutput<float>("outputs", f, features[f].output_shape));
     }
     const Workers workers = call.workers();
     workers.ForEach(features.size(), [&](size_t f) {
@@ -107,7 +107,7 @@ struct CombineGrad : CombineOp {
     std::vector<float*> sums;
     for (size_t t = 0; t < addends.size(); ++t) {
       rows.push_back(call.Matrix("rows", t));
-      sums.push_back(call.Output<float>("row_gradients", t, {rows[t].count, rows[t].dim}));
+      sums.push_back(call.OutputOver("row_gradients", "rows", t));
     }
     workers.ForEach(addends.size(), [&](size_t t) {
       SumRows(addends[t], rows[t].count, rows[t].dim, sums[t], workers);

@@ -37,7 +37,7 @@ struct ExchangeOp {
                 const std::vector<Tag>& tags) const {
     return Messages::Compose(
         format, shard, counts, tags,
-        [&](size_t words) { return call.Output<Word>("sent", 0, {words}); },
+        [&](size_t words) { return call.StepOutput<Word>("sent", 0, {words}); },
         call.Output<int32_t>("sent_sizes", 0, {size_t(shard.count)}));
   }
 
@@ -166,7 +166,7 @@ struct AssembleRows : ExchangeOp {
     std::vector<float*> rows;
     for (size_t t = 0; t < tables.size(); ++t) {
       keys.push_back(call.Vector<Key>("keys", t));
-      rows.push_back(call.Output<float>("rows", t, {keys[t].size, tables[t]->dim()}));
+      rows.push_back(call.StepOutput<float>("rows", t, {keys[t].size, tables[t]->dim()}));
     }
     const Workers workers = call.workers();
     workers.ForEach(tables.size(), [&](size_t t) {
@@ -322,7 +322,7 @@ struct MergeGradients : ExchangeOp {
       if (shard.count == 1 && keys.size() == given.keys[t].size) {
         call.Forward("merged_gradients", t, call.Input("gradients", t));
       } else {
-        sums[t] = call.Output<float>("merged_gradients", t, {keys.size(), given.rows[t].dim});
+        sums[t] = call.StepOutput<float>("merged_gradients", t, {keys.size(), given.rows[t].dim});
       }
     }
     workers.ForEach(count, [&](size_t t) {

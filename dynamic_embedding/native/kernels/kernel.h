@@ -9,6 +9,7 @@
 #include "../core/rows.h"
 #include "../core/table.h"
 #include "absl/strings/str_join.h"
+#include "step_allocator.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -65,8 +66,9 @@ class Call {
   size_t Count(const char* name) const { return Inputs(name).size(); }
 
   const tf::Tensor& Input(const char* name, size_t i = 0) const {
-    Require(i < Count(name), "'", name, "' has no entry ", i, ".");
-    return Inputs(name)[i];
+    const tf::OpInputList list = Inputs(name);
+    Require(i < size_t(list.size()), "'", name, "' has no entry ", i, ".");
+    return list[i];
   }
 
   template <class T>
@@ -121,9 +123,38 @@ class Call {
 
   template <class T>
   T* Output(const char* name, size_t i, std::initializer_list<size_t> sizes) const {
-    tf::TensorShape shape;
-    for (size_t size : sizes) Check(shape.AddDimWithStatus(size));
-    return Output<T>(name, i, shape);
+    return Output<T>(name, i, ShapeOf(sizes));
+  }
+
+  // An output that every step makes anew, and that may be large.
+  template <class T>
+  T* StepOutput(const char* name, size_t i, const tf::TensorShape& shape) const {
+    if (size_t(shape.num_elements()) < Recycler::kLeastBytes / sizeof(T)) {
+      return Output<T>(name, i, shape);
+    }
+    tf::Tensor tensor(StepAllocator::Get(), tf::DataTypeToEnum<T>::value, shape);
+    if (!tensor.IsInitialized()) throw std::bad_alloc();
+    Forward(name, i, tensor);
+    return tensor.flat<T>().data();
+  }
+
+  template <class T>
+  T* StepOutput(const char* name, size_t i, std::initializer_list<size_t> sizes) const {
+    return StepOutput<T>(name, i, ShapeOf(sizes));
+  }
+
+  // An output with the shape of an input, and with its memory if no other op needs that.
+  float* OutputOver(const char* name, const char* input, size_t i) const {
+    const tf::TensorShape& shape = Input(input, i).shape();
+    int first_input, first_output, end;
+    Check(context_->op_kernel().InputRange(input, &first_input, &end));
+    Check(context_->op_kernel().OutputRange(name, &first_output, &end));
+    tf::Tensor* tensor;
+    if (context_->forward_input_to_output_with_shape(first_input + i, first_output + i, shape,
+                                                     &tensor)) {
+      return tensor->flat<float>().data();
+    }
+    return StepOutput<float>(name, i, shape);
   }
 
   template <class T>
@@ -164,6 +195,12 @@ class Call {
   tf::OpKernelContext* context() const { return context_; }
 
  private:
+  static tf::TensorShape ShapeOf(std::initializer_list<size_t> sizes) {
+    tf::TensorShape shape;
+    for (size_t size : sizes) Check(shape.AddDimWithStatus(size));
+    return shape;
+  }
+
   tf::OpInputList Inputs(const char* name) const {
     tf::OpInputList list;
     Check(context_->input_list(name, &list));

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "core/exchange.h"
+#include "core/recycler.h"
 #include "core/update.h"
 
 namespace de {
@@ -292,6 +293,37 @@ void SumsMatchALoop() {
   }
 }
 
+void RecycledBuffersAreNeverSharedAndStayWithinTheLimit() {
+  constexpr size_t kLimit = 8 << 20;
+  Recycler recycler(kLimit);
+  char* const first = recycler.Take(3'000'000);
+  recycler.Give(first);
+  EXPECT(recycler.Take(3'010'000) == first && recycler.idle_bytes() == 0);
+  recycler.Give(first);
+  const size_t idle = recycler.idle_bytes();
+  recycler.Give(recycler.Take(kLimit + 1));
+  EXPECT(idle >= 3'010'000 && recycler.idle_bytes() == idle);
+
+  Threads threads;
+  threads.workers().ForEach(4, [&](size_t thread) {
+    std::mt19937_64 random(thread);
+    std::vector<Span<char>> held(3);
+    for (int round = 0; round < 103; ++round) {
+      Span<char>& buffer = held[round % 3];
+      const char mark = 3 * thread + round % 3;
+      if (buffer.data) {
+        EXPECT(buffer[0] == mark && buffer[buffer.size - 1] == mark);
+        recycler.Give(buffer.data);
+        EXPECT(recycler.idle_bytes() <= kLimit);
+      }
+      if (round >= 100) continue;
+      buffer.size = (Recycler::kLeastBytes << random() % 6) + random() % 100'000;
+      buffer.data = recycler.Take(buffer.size);
+      buffer[0] = buffer[buffer.size - 1] = mark;
+    }
+  });
+}
+
 // Whatever arrives is refused, or read within its bounds.
 void DamagedMessagesAreRefused() {
   std::mt19937_64 random(2);
@@ -333,6 +365,7 @@ int main() {
   de::ASnapshotHoldsItsMomentWhileTheTableChanges(de::ValueType::kFloat32);
   de::ASnapshotHoldsItsMomentWhileTheTableChanges(de::ValueType::kBfloat16);
   de::SumsMatchALoop();
+  de::RecycledBuffersAreNeverSharedAndStayWithinTheLimit();
   de::DamagedMessagesAreRefused();
   std::puts("All checks held.");
 }

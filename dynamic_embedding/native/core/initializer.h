@@ -32,14 +32,23 @@ struct Initializer {
         return void(std::memcpy(row, mean.data(), width * sizeof(float)));
       case Distribution::kUniform:
         return fill([](float u) { return u; });
-      case Distribution::kNormal:
-        return fill([](float u) { return Quantile(u); });
+      case Distribution::kNormal: {
+        int is_far = 0;  // Few rows have a value in the tails, which cost as much as the rest.
+        fill([&](float u) {
+          is_far |= std::fabs(u) > kNoTailWithin;
+          return Quantile<false>(u);
+        });
+        if (is_far) fill([](float u) { return Quantile<true>(u); });
+        return;
+      }
       case Distribution::kTruncatedNormal:
-        return fill([](float u) { return Quantile(u * 0.95449968f); });
+        return fill([](float u) { return Quantile<false>(u * 0.95449968f); });
     }
   }
 
  private:
+  static constexpr float kNoTailWithin = 0.9966f;  // There `w` in Quantile is 4.993.
+
   static uint32_t Mix32(uint32_t x) {
     x = (x ^ (x >> 16)) * 0x85ebca6bU;
     x = (x ^ (x >> 13)) * 0xc2b2ae35U;
@@ -76,11 +85,13 @@ struct Initializer {
 
   // The standard normal's quantile at (u + 1) / 2, with the coefficients of M. Giles's
   // single-precision approximation of the inverse error function.
+  template <bool kWithTails>
   static float Quantile(float u) {
     const float w = std::fabs(Log((1 - u) * (1 + u)));
     const float body = Polynomial(w - 2.5f, 1.50140941f, 0.246640727f, -0.00417768164f,
                                   -0.00125372503f, 0.00021858087f, -4.39150654e-06f,
                                   -3.5233877e-06f, 3.43273939e-07f, 2.81022636e-08f);
+    if (!kWithTails) return 1.41421356f * u * body;
     const float tail = Polynomial(std::sqrt(w) - 3, 2.83297682f, 1.00167406f, 0.00943887047f,
                                   -0.0076224613f, 0.00573950773f, -0.00367342844f, 0.00134934322f,
                                   0.000100950558f, -0.000200214257f);

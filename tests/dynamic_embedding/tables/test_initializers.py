@@ -1,3 +1,5 @@
+import hashlib
+
 import keras
 import numpy as np
 import pytest
@@ -64,6 +66,14 @@ def test_seeds_and_rows_are_pinned():
         [-0.07752937078475952, -0.04143162816762924],
         [-0.07008659094572067, -0.03909444808959961],
     ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "digest"), [("normal", "8083eb2b234d6581"), ("truncated_normal", "157e83a5fece16fb")]
+)
+def test_rows_with_values_in_the_tails_are_pinned(kind, digest):
+    rows = initial(np.arange(50_000), 19, "users", initializer=kind)
+    assert hashlib.sha256(rows.tobytes()).hexdigest()[:16] == digest
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,17 @@ class Column {
     for (; capacity_ < rows; capacity_ += block_rows()) blocks_.push_back(NewBlock());
   }
 
+  // Lists an address in each huge page that begins within these rows.
+  void ListHugePages(size_t first, size_t end, std::vector<char*>& pages) const {
+    if (capacity_ < block_rows()) return;
+    for (size_t row = first; row < end; row = (row | (block_rows() - 1)) + 1) {
+      const size_t offset = row & (block_rows() - 1);
+      const size_t stop = std::min(offset + end - row, block_rows()) * row_bytes();
+      size_t at = (offset * row_bytes() + kHugePage - 1) / kHugePage * kHugePage;
+      for (; at < stop; at += kHugePage) pages.push_back(blocks_[row >> shift_].data() + at);
+    }
+  }
+
   // Frees the blocks that `rows` rows do not need.
   void Shrink(size_t rows) {
     while (!blocks_.empty() && ((blocks_.size() - 1) << shift_) >= rows) blocks_.pop_back();

@@ -24,20 +24,31 @@ std::vector<Row> Store::Find(Keys keys, const Workers& workers) const {
   return rows;
 }
 
-void Store::Insert(Keys keys, const std::vector<size_t>& places, Row* rows) {
+void Store::Insert(Keys keys, const std::vector<size_t>& places, Row* rows,
+                   const Workers& workers) {
   const size_t before = size_, most = size_ + places.size();
   Require(most < kNoRow, "A table is full: one rank holds at most ", kNoRow - 1,
           " rows. Use more ranks.");
   keys_.Reserve(most);
   if (has_usage()) usage_.Reserve(most);
   for (ValueColumn& column : columns_) column.Reserve(most);
-  try {
+  const auto number_keys = [&] {
     for (size_t p = 0; p < places.size(); ++p) {
       if (p + kLookahead < places.size()) index_.Prefetch(keys[places[p + kLookahead]]);
       const size_t i = places[p];
       rows[i] = index_.Insert(keys[i], size_);
       if (rows[i] == size_) *keys_[size_++] = keys[i];
     }
+  };
+  // Only one thread can number the keys, so the others touch the new rows' pages meanwhile. Later,
+  // two threads would often come to one page together, and the system would zero one for each.
+  std::vector<char*> fresh;
+  if (workers.threads() > 1) {
+    for (const ValueColumn& column : columns_) column.ListHugePages(before, most, fresh);
+  }
+  try {
+    workers.ForEach(1 + fresh.size(),
+                    [&](size_t task) { task == 0 ? number_keys() : void(*fresh[task - 1] = 0); });
     journal_.Resize(size_);
     if (has_ids_) ids_.resize(size_);
   } catch (const std::bad_alloc&) {

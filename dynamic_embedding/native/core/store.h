@@ -44,7 +44,7 @@ class Store {
   std::vector<Row> Find(Keys keys, const Workers& workers = {}) const;
   // Writes a row for the keys at `places`, adding those that are new; if it throws it adds none.
   // The caller fills the new rows' columns, and passes them to Touch or EndStep.
-  void Insert(Keys keys, const std::vector<size_t>& places, Row* rows);
+  void Insert(Keys keys, const std::vector<size_t>& places, Row* rows, const Workers& workers = {});
   // Takes back the newest rows, before they are touched.
   void Truncate(size_t rows);
   // Records a write outside a step.

@@ -212,7 +212,7 @@ Table::Begun Table::BeginStep(Keys keys, const Workers& workers) {
     for (size_t place : missing) new_keys.push_back(keys[place]);
     ids = offers_.Find(new_keys, name_);
   }
-  contents_.rows.Insert(keys, missing, step.rows.data());
+  contents_.rows.Insert(keys, missing, step.rows.data(), workers);
   for (size_t i = 0; i < ids.size(); ++i) {
     contents_.rows.SetId(step.rows[missing[i]], std::move(ids[i]));
   }

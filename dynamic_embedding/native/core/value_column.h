@@ -63,6 +63,9 @@ class ValueColumn {
   size_t row_bytes() const { return width_ * (type_ == ValueType::kFloat32 ? 4 : 2); }
   void Reserve(size_t rows) { bytes_.Reserve(rows); }
   void Shrink(size_t rows) { bytes_.Shrink(rows); }
+  void ListHugePages(size_t first, size_t end, std::vector<char*>& pages) const {
+    bytes_.ListHugePages(first, end, pages);
+  }
 
   // Only for a column of float32.
   float* floats(size_t row) const { return reinterpret_cast<float*>(bytes_[row]); }

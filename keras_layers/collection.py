@@ -1,5 +1,6 @@
 """Many tables and features behind one exchange."""
 
+import dataclasses
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,8 @@ from dynamic_embedding.lookup.lookup import Traffic
 from dynamic_embedding.tables.config import FeatureConfig, TableConfig
 from dynamic_embedding.tables.shadow import Shadow
 from dynamic_embedding.tables.table import Table
+
+_TABLE_OPTIONS = {field.name for field in dataclasses.fields(TableConfig)} - {"trainable"}
 
 
 @keras.saving.register_keras_serializable(package="dynamic_embedding")
@@ -44,6 +47,11 @@ class EmbeddingCollection(TableLayer):
         wire_dtype: str = "float32",
         **kwargs: Any,
     ) -> None:
+        if misplaced := sorted(kwargs.keys() & _TABLE_OPTIONS):
+            raise ValueError(
+                f"{misplaced[0]} is an option of each table. Pass it to de.TableConfig, and not "
+                "to the EmbeddingCollection."
+            )
         configs = _check(tables, features)
         traffic = Traffic(with_unique, with_secondary_unique, wire_dtype)
         shadows = [

@@ -62,7 +62,8 @@ class TableLayer(keras.Layer):
         if self.variable_dtype != "float32":
             raise ValueError(
                 f"Table '{first_name}' computes in float32, so its dtype policy cannot be "
-                f"'{self.dtype_policy.name}'. Use float32 or mixed_bfloat16."
+                f"'{self.dtype_policy.name}'. Use float32 or mixed_bfloat16. To store rows in 16 "
+                "bits, give the table a value_dtype."
             )
         for table in (shadow.table for shadow in shadows):
             if table.config.optimizer is not None:

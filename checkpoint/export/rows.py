@@ -217,8 +217,8 @@ def _stored(table: Table, rows: tf.Tensor, table_dtype: str) -> dict[str, tf.Ten
     narrow = tf.cast(rows, table_dtype)
     if not tf.reduce_all(tf.math.is_finite(narrow)):
         raise CheckpointError(
-            f"Cannot export: table '{table.name}' has values that are too large for {table_dtype}. "
-            "Use another table_dtype."
+            f"Cannot export: table '{table.name}' has a row or a default_value that is too large "
+            f"for {table_dtype}. Use another table_dtype."
         )
     return {"rows": tf.bitcast(narrow, tf.int16) if table_dtype == "float16" else narrow}
 

@@ -3,6 +3,7 @@
 Ops take and give float32, which holds every value of the others exactly.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -19,9 +20,9 @@ def value_dtype_of(given: Any) -> str:
     try:
         name = "float32" if given is None else tf.as_dtype(given).name
     except TypeError:
-        name = repr(given)
+        name = None
     if name not in FILE_DTYPES:
-        raise ValueError(f"value_dtype cannot be {name}. Use one of {', '.join(FILE_DTYPES)}.")
+        raise ValueError(f"value_dtype cannot be {given!r}. Use one of {', '.join(FILE_DTYPES)}.")
     return name
 
 
@@ -42,6 +43,13 @@ def from_file(values: np.ndarray) -> np.ndarray:
     if values.dtype == FILE_DTYPES["bfloat16"]:
         return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     return values.astype(np.float32) if values.dtype == FILE_DTYPES["float16"] else values
+
+
+def as_stored(table: str, value_dtype: str, row: Sequence[float]) -> tuple[float, ...]:
+    """Returns `row` as it would read from the table: each value rounded to the nearest."""
+    check_range(table, value_dtype, row)
+    narrow = np.asarray(row, np.float32).astype(tf.as_dtype(value_dtype).as_numpy_dtype)
+    return tuple(narrow.astype(np.float32).tolist())
 
 
 def check_range(

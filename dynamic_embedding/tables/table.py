@@ -62,6 +62,7 @@ class Table:
         precision.check_range(name, config.value_dtype, initial.bound)
         default = initial.mean if config.default_value is None else config.default_value
         default_row = row_of(name, "default_value", default, self.dim)
+        default_row = precision.as_stored(name, config.value_dtype, default_row)
         own_limits = limits.limits_of(name, config, self.group)
         self.storage = Storage(name, initial, default_row, self.group, own_limits)
         self.observer: EditObserver | None = None

@@ -65,7 +65,31 @@ def test_values_out_of_range_are_refused_wherever_they_come_from(dtype, tmp_path
     for initializer in (large, keras.initializers.RandomNormal(stddev=-large / 3)):
         with pytest.raises(ValueError, match=problem):
             Layer(2, name="users", value_dtype=dtype, initializer=initializer)
+    with pytest.raises(ValueError, match=problem):
+        Layer(2, name="users", value_dtype=dtype, default_value=[0, large])
     assert_same(rows_of(held.params), {7: [1, 2]})
+
+
+@narrow
+@pytest.mark.parametrize("option", ["default_value", "initializer"])
+def test_an_unseen_id_reads_the_same_from_the_table_and_its_export(dtype, option, tmp_path):
+    ids = keras.Input((), dtype="int64")
+    model = keras.Model(ids, Layer(1, name="users", value_dtype=dtype, **{option: 0.1})(ids))
+    de.keras.models.save_model(model, tmp_path / "export", table_dtype=dtype)
+    exported = tf.saved_model.load(tmp_path / "export")
+    for call in (model, exported.serve):
+        np.testing.assert_array_equal(call(np.array([5])), nearest([[0.1]], dtype))
+
+
+def test_a_type_that_is_given_in_the_wrong_place_is_sent_to_the_right_one():
+    with pytest.raises(ValueError, match="give the table a value_dtype"):
+        Layer(2, dtype="bfloat16")
+    with pytest.raises(ValueError, match=r"value_dtype is an option of each table.*TableConfig"):
+        de.keras.layers.EmbeddingCollection(
+            {"t": de.TableConfig(2)}, {"f": "t"}, value_dtype="bfloat16"
+        )
+    with pytest.raises(ValueError, match="value_dtype cannot be 16"):
+        Layer(2, value_dtype=16)
 
 
 @pytest.mark.parametrize("given", ["int8", "float64", "bf16", tf.int32, object()])

@@ -15,8 +15,9 @@ def precision(run: Runner) -> None:
             for name, r in steps.items()
         ),
     )
-    sizes = {dtype: run("growth", "ours", 2_400_000, dtype) for dtype in ("float32", *NARROW)}
+    cases = [*((dtype, 2_400_000) for dtype in ("float32", *NARROW)), ("bfloat16", 20_000_000)]
+    sizes = [(dtype, run("growth", "ours", rows, dtype)) for dtype, rows in cases]
     table(
         "value_dtype | rows | bytes a row",
-        ([dtype, f"{r['rows']:,}", f"{r['bytes_per_row']:.0f}"] for dtype, r in sizes.items()),
+        ([dtype, f"{r['rows']:,}", f"{r['bytes_per_row']:.0f}"] for dtype, r in sizes),
     )

@@ -15,7 +15,7 @@ def steps(run: Runner) -> None:
     for name in WORKLOADS:
         for ranks in (1, 2):
             # In turn, so that a drift in the machine's speed hits both libraries.
-            libraries = [*["tfra", "ours"] * run.options.rounds, "no table"]
+            libraries = ["tfra", "ours", "no table"] * run.options.rounds
             if ranks == 1 and run.options.fbgemm is not None and not WORKLOADS[name].hidden:
                 libraries += ["row-wise", "fbgemm"] * run.options.rounds
             results: dict[str, list[Any]] = {library: [] for library in libraries}

@@ -23,6 +23,7 @@ from dynamic_embedding.tables.table import Table
 
 PURPOSE = "export the model"
 PIECE_BYTES = 32 << 20
+_QUANTIZED_VALUES = 1 << 19
 _KEYS_IN_A_BUCKET = 4
 _PYTHON_STRING_BYTES = 64
 _SALTS = 32  # Usually the first one serves.
@@ -207,13 +208,21 @@ def _slices(
     return {name: Slice(value, start, layout.slots) for name, value in values.items()}
 
 
+def _quantized(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns int8 levels `[n, dim]` and the scales `[n, 1]` that make them `rows` again."""
+    scales = tf.reduce_max(tf.abs(rows), axis=1, keepdims=True) / 127
+    return tf.saturate_cast(tf.round(tf.math.divide_no_nan(rows, scales)), tf.int8), scales
+
+
 def _stored(table: Table, rows: tf.Tensor, table_dtype: str) -> dict[str, tf.Tensor]:
     if table_dtype == "float32":
         return {"rows": rows}
     if table_dtype == "int8":
-        scales = tf.reduce_max(tf.abs(rows), axis=1, keepdims=True) / 127
-        levels = tf.round(tf.math.divide_no_nan(rows, scales))
-        return {"rows": tf.saturate_cast(levels, tf.int8), "scales": scales}
+        # Each op makes a copy, and the C library keeps large ones, so a few rows go at a time.
+        count = max(_QUANTIZED_VALUES // table.dim, 1)
+        parts = [_quantized(rows[at : at + count]) for at in range(0, max(len(rows), 1), count)]
+        levels, scales = zip(*parts, strict=True)
+        return {"rows": tf.concat(levels, 0), "scales": tf.concat(scales, 0)}
     narrow = tf.cast(rows, table_dtype)
     if not tf.reduce_all(tf.math.is_finite(narrow)):
         raise CheckpointError(

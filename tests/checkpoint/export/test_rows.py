@@ -141,6 +141,15 @@ def test_narrow_rows_are_close_and_small(ranks, tmp_path, dtype, error, share):
     assert stored_bytes(tmp_path / "e") < share * 2000 * (8 + 256)
 
 
+def test_int8_rows_of_a_table_that_is_rounded_in_several_parts_stay_with_their_ids(tmp_path):
+    levels = np.random.default_rng(0).integers(-127, 128, (2500, 512))
+    levels[:, 0] = 127
+    values = (levels * 2.0 ** (np.arange(2500) % 7)[:, None]).astype("float32")
+    (layer := Layer(512, name="t")).params.upsert(np.arange(2500), values)
+    save_model(layer, tmp_path, input_signature=[IDS], table_dtype="int8")
+    np.testing.assert_allclose(served(tmp_path, np.arange(2500)), values, rtol=1e-6)
+
+
 def test_values_that_float16_cannot_hold_and_bad_options_are_refused(tmp_path):
     (layer := Layer(1, name="t")).params.upsert([1], [[1e6]])
     for options, message in [

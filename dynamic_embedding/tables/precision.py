@@ -9,6 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
+from dynamic_embedding.arguments import dtype_name
+
 # NumPy has no bfloat16, so a file has it as the upper 16 bits of a float32.
 FileDtype = Literal["<f4", "<u2", "<f2", "<i8"]
 FILE_DTYPES: dict[str, FileDtype] = {"float32": "<f4", "bfloat16": "<u2", "float16": "<f2"}
@@ -22,7 +24,8 @@ def value_dtype_of(given: Any) -> str:
     except TypeError:
         name = None
     if name not in FILE_DTYPES:
-        raise ValueError(f"value_dtype cannot be {given!r}. Use one of {', '.join(FILE_DTYPES)}.")
+        shown = dtype_name(given)  # TensorFlow would take a number for one of its types' codes.
+        raise ValueError(f"value_dtype cannot be {shown}. Use one of {', '.join(FILE_DTYPES)}.")
     return name
 
 
